@@ -16,7 +16,7 @@ from measure import format_markdown_table, time_call
 
 import streamsvm
 from streamsvm.datasets import make_thesis_data, write_thesis_data
-from streamsvm.io.journal import Journal
+from streamsvm.execution.journal import Journal
 
 FIT_SCRIPT = """
 import signal, sys

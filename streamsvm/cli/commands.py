@@ -24,10 +24,10 @@ from streamsvm.cli.arguments import (
     collect_keyword_arguments,
 )
 from streamsvm.io import Source, open_source
-from streamsvm.io.writers import select_output_format
 from streamsvm.model.inspection import get_feature_name
 from streamsvm.model.storage import load_model
 from streamsvm.serving import load_predictor
+from streamsvm.serving.writers import select_output_format
 
 if TYPE_CHECKING:
     from streamsvm.estimators.base import StreamSVM

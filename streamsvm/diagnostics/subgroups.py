@@ -8,7 +8,7 @@ import numpy as np
 
 from streamsvm._utils.metrics import RunningGroups, RunningSample
 from streamsvm.io import Source
-from streamsvm.io.results import RowStream
+from streamsvm.serving.results import RowStream
 
 _BLOCK_ROWS = 1 << 16
 _MAX_SAMPLED_VALUES = 50_000

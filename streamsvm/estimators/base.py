@@ -21,14 +21,14 @@ from streamsvm.estimators.partial_fit import PartialFitMixin
 from streamsvm.estimators.persistence import build_pickle_state, parse_pickle_state
 from streamsvm.io import Source
 from streamsvm.io.small_batch import SmallBatchConverter
-from streamsvm.io.streaming import (
-    InferenceFunction,
-)
 from streamsvm.model import inspection
 from streamsvm.model.fitted_model import Model, serialize_provenance
 from streamsvm.model.links import ONE_CLASS_LOSS_NAME
 from streamsvm.model.predictor import Predictor
 from streamsvm.model.storage import save_model
+from streamsvm.serving.streaming import (
+    InferenceFunction,
+)
 
 
 class LabelledBatch(NamedTuple):

@@ -16,9 +16,9 @@ from streamsvm.estimators.inputs import validate_inputs
 from streamsvm.estimators.parameters import parse_one_class_config, parse_resources, store_parameters
 from streamsvm.io import Chunk, ModelInputs, Source, open_source
 from streamsvm.io.opening import is_path_input
-from streamsvm.io.streaming import compute_block_row_count, infer_in_threads
 from streamsvm.model.fitted_model import Model
 from streamsvm.model.predictor import Predictor
+from streamsvm.serving.streaming import compute_block_row_count, infer_in_threads
 
 _MAX_OFFSET_ROWS = 1 << 15
 

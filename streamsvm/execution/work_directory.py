@@ -23,8 +23,8 @@ from streamsvm._utils.atomic_write import (
     require_space,
     sync_path,
 )
-from streamsvm.io.journal import Journal, encode_header
-from streamsvm.io.shards import FileShard, MemoryShard, Shard
+from streamsvm.execution.journal import Journal, encode_header
+from streamsvm.execution.shards import FileShard, MemoryShard, Shard
 from streamsvm.io.text_cache import get_disk_temp_directory
 
 CHECKPOINT_VERSION = 3

@@ -1,4 +1,4 @@
-"""Reading rows in chunks from files and from memory, and writing predictions."""
+"""Reading rows in chunks from files and from memory."""
 
 from streamsvm.io.opening import convert_to_source, open_source
 from streamsvm.io.roles import ModelInputs

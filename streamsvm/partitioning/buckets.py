@@ -7,7 +7,7 @@ import numpy as np
 
 from streamsvm._utils.rows import EXTRA_COLUMNS, TARGET, WEIGHT
 from streamsvm._utils.threads import raise_if_cancelled
-from streamsvm.io.shards import Shard
+from streamsvm.execution.shards import Shard
 from streamsvm.model.tree import Forest
 from streamsvm.model.tree_traversal import route_rows
 

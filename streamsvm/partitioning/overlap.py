@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamsvm._utils.compiled import compile_strict
-from streamsvm.io.shards import Shard
+from streamsvm.execution.shards import Shard
 from streamsvm.model.tree import Cell, Forest, find_root, get_cell, prune_forest
 from streamsvm.model.tree_traversal import (
     UNREACHABLE_DISTANCE,

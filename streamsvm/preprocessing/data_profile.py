@@ -13,7 +13,6 @@ import xxhash
 from streamsvm.execution.source_passes import SourceReader
 from streamsvm.io import Chunk, Source
 from streamsvm.io.joined_source import count_input_columns, get_target_names, split_groups
-from streamsvm.io.streaming import create_infinity_error
 
 MAX_CLASSES = 2_000
 MAX_FEATURES = 10_000
@@ -232,7 +231,8 @@ def _count_missing_values(source: Source, start: int, X: np.ndarray) -> np.ndarr
     if np.isfinite(X).all():
         return 0
     if np.isinf(X).any():
-        raise create_infinity_error(source, start, X)
+        row, column = np.argwhere(np.isinf(X))[0]
+        raise source.create_infinity_error(start + row, column)
     return np.count_nonzero(np.isnan(X), axis=0)
 
 

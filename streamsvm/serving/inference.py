@@ -13,18 +13,18 @@ import xxhash
 from streamsvm._utils.metrics import compute_probabilities
 from streamsvm.io import Chunk, ModelInputs, Source
 from streamsvm.io.small_batch import SmallBatchConverter
-from streamsvm.io.streaming import (
+from streamsvm.model.contributions import ContributionExplainer, list_contribution_names
+from streamsvm.model.fitted_model import Model, serialize_provenance
+from streamsvm.model.links import ONE_CLASS_LOSS_NAME
+from streamsvm.model.predictor import Predictor
+from streamsvm.serving.job_count import resolve_job_count
+from streamsvm.serving.streaming import (
     InferenceFunction,
     compute_block_row_count,
     encode_block,
     infer_in_threads,
     iter_inferences,
 )
-from streamsvm.model.contributions import ContributionExplainer, list_contribution_names
-from streamsvm.model.fitted_model import Model, serialize_provenance
-from streamsvm.model.links import ONE_CLASS_LOSS_NAME
-from streamsvm.model.predictor import Predictor
-from streamsvm.serving.job_count import resolve_job_count
 
 
 class InferenceMixin:
@@ -86,7 +86,7 @@ class InferenceMixin:
         self, X: Any, path: str | os.PathLike, method: str, keep: Sequence[str | int] | str | None, coverage: float
     ) -> None:
         from streamsvm._utils.progress import create_progress_bar  # deferred, as above
-        from streamsvm.io.outputs import write_predictions
+        from streamsvm.serving.outputs import write_predictions
 
         model, source, completed_row_count = self._get_encoding_model(method), self._create_source(X), 0
         infer, n_threads = self._create_column_function(method, coverage), resolve_job_count(self.n_jobs)

@@ -13,11 +13,11 @@ from streamsvm.execution.messages import PickleFile
 from streamsvm.execution.task_queue import Job
 from streamsvm.execution.task_runner import TaskRunner
 from streamsvm.io import Source
-from streamsvm.io.outputs import BlockKey
-from streamsvm.io.streaming import create_infinity_error
 from streamsvm.model.fitted_model import Model
 from streamsvm.model.storage import load_model, save_model
 from streamsvm.serving.model_predictor import ModelPredictor
+from streamsvm.serving.outputs import BlockKey
+from streamsvm.serving.streaming import create_infinity_error
 
 
 @lru_cache(maxsize=1)

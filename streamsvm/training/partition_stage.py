@@ -9,12 +9,12 @@ import numpy as np
 from streamsvm._utils.progress import create_progress_bar
 from streamsvm.config import FitConfig, get_initial_region_config
 from streamsvm.execution.checkpoints import Stage, compute_digest, load_checkpoint, save_checkpoint
+from streamsvm.execution.shards import MemoryShard, Shard, compute_gap_rows
 from streamsvm.execution.source_passes import SourceReader
 from streamsvm.execution.stage_timing import log_stage_time
 from streamsvm.execution.system_memory import release_freed_memory
 from streamsvm.execution.task_queue import Job, iter_shrinking_batches
 from streamsvm.execution.work_directory import create_scratch_shard
-from streamsvm.io.shards import MemoryShard, Shard, compute_gap_rows
 from streamsvm.model.boxes import select_root_rows
 from streamsvm.model.tree import Forest, join_trees
 from streamsvm.partitioning.buckets import BucketSegments, build_bucket_segments

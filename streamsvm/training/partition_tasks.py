@@ -9,9 +9,9 @@ import xxhash
 
 from streamsvm._utils.rows import WEIGHT, deduplicate_and_shuffle_rows
 from streamsvm.execution.memory_plan import MAX_BUCKETS, compute_max_bucket_rows, compute_target_bucket_rows
+from streamsvm.execution.shards import Shard, compute_gap_rows
 from streamsvm.execution.work_directory import create_scratch_shard
 from streamsvm.io import Chunk
-from streamsvm.io.shards import Shard, compute_gap_rows
 from streamsvm.model.boxes import select_root_rows
 from streamsvm.model.tree import Forest, graft_subtrees
 from streamsvm.partitioning.buckets import (

@@ -10,7 +10,7 @@ from streamsvm._utils.atomic_write import sync_path
 from streamsvm._utils.threads import raise_if_cancelled
 from streamsvm.execution.checkpoints import Stage, load_checkpoint, save_checkpoint
 from streamsvm.execution.memory_plan import compute_target_bucket_rows
-from streamsvm.io.shards import ChainedShard, FileShard, compute_gap_rows
+from streamsvm.execution.shards import ChainedShard, FileShard, compute_gap_rows
 from streamsvm.model.fitted_model import Model
 from streamsvm.model.tree import Forest
 from streamsvm.model.tree_traversal import UNREACHABLE_DISTANCE, compute_cell_distances

@@ -9,8 +9,8 @@ import numpy as np
 
 from streamsvm.config import FitConfig
 from streamsvm.execution.checkpoints import Stage, compute_digest, load_checkpoint, save_checkpoint
+from streamsvm.execution.shards import ChainedShard, FileShard
 from streamsvm.execution.work_directory import CheckpointStore, open_run_with_records
-from streamsvm.io.shards import ChainedShard, FileShard
 from streamsvm.model.fitted_model import Model
 from streamsvm.partitioning.overlap import Layout
 from streamsvm.preprocessing.preparation import PreprocessingResult

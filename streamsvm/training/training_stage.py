@@ -7,9 +7,9 @@ import numpy as np
 
 from streamsvm._utils.progress import create_progress_bar
 from streamsvm.execution.memory_plan import BATCH_VALUES, REMOTE_GRAM_BYTES
+from streamsvm.execution.shards import Shard
 from streamsvm.execution.task_queue import Job, iter_shrinking_batches
 from streamsvm.execution.work_directory import Records, RecordStore
-from streamsvm.io.shards import Shard
 from streamsvm.partitioning.overlap import Layout, RegionLocator, gather_region_rows
 from streamsvm.svm.task import Task
 from streamsvm.training.context import FitContext

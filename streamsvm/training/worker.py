@@ -10,8 +10,8 @@ from streamsvm._utils.rows import EXTRA_COLUMNS, TARGET
 from streamsvm._utils.threads import raise_if_cancelled
 from streamsvm.execution.messages import resolve_shared_value
 from streamsvm.execution.pool import get_thread_kernel_cache
+from streamsvm.execution.shards import Shard
 from streamsvm.execution.work_directory import ResultFile, write_result_file
-from streamsvm.io.shards import Shard
 from streamsvm.model.packing import SUMMARY
 from streamsvm.partitioning.overlap import GatheredRows, RegionLocator, gather_region_rows
 from streamsvm.svm.gram import KernelCache

@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from streamsvm._utils.rows import TARGET, WEIGHT
 from streamsvm.base_model.linear import fit_linear_model
 from streamsvm.base_model.sampling import RowSampler
-from streamsvm.io.shards import MemoryShard
+from streamsvm.execution.shards import MemoryShard
 from streamsvm.svm.losses import LinkParameters, find_loss
 from streamsvm.svm.task import Task
 

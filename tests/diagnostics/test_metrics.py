@@ -13,7 +13,7 @@ from streamsvm.diagnostics import evaluate
 
 @pytest.fixture
 def labelled_rows(monkeypatch):
-    monkeypatch.setattr("streamsvm.io.streaming.compute_block_row_count", lambda *_: 137)
+    monkeypatch.setattr("streamsvm.serving.streaming.compute_block_row_count", lambda *_: 137)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1500, 2))
     return X, X[:, 0] + rng.normal(0, 0.5, len(X)), rng.integers(0, 4, len(X))

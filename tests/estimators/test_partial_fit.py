@@ -17,7 +17,7 @@ from sklearn.metrics import r2_score
 
 from streamsvm import StreamOneClassSVM, StreamSVC, StreamSVR, load
 from streamsvm.cli import main
-from streamsvm.io.journal import Journal
+from streamsvm.execution.journal import Journal
 from streamsvm.model.tree import get_cell
 from streamsvm.model.tree_traversal import compute_cell_distances
 from streamsvm.training import fitting, refit, worker

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from streamsvm.io import open_source
-from streamsvm.io.outputs import write_predictions
+from streamsvm.serving.outputs import write_predictions
 
 pytestmark = pytest.mark.filterwarnings("ignore:serializing objects with pickle", "ignore:object name is not")
 

@@ -17,8 +17,8 @@ from faults.harness import bits, data, estimator, force_worker_processes, is_sam
 from streamsvm import StreamSVC, open_source
 from streamsvm.execution import source_passes, task_runner, work_directory
 from streamsvm.execution.checkpoints import Stage
-from streamsvm.io.journal import Journal
-from streamsvm.io.shards import FileShard
+from streamsvm.execution.journal import Journal
+from streamsvm.execution.shards import FileShard
 from streamsvm.io.source import Source
 from streamsvm.preprocessing import data_profile
 from streamsvm.serving import inference

@@ -8,7 +8,7 @@ from faults.harness import bits, data, estimator, is_same, write_data
 
 from streamsvm import StreamSVC
 from streamsvm.execution import memory_plan, source_passes
-from streamsvm.io.shards import MemoryShard
+from streamsvm.execution.shards import MemoryShard
 from streamsvm.partitioning.buckets import build_bucket_segments, find_dominant_row, merge_dominant_rows
 from streamsvm.training import partition_tasks
 

@@ -25,12 +25,12 @@ from streamsvm._utils.atomic_write import (
     require_space,
     resolve_target,
 )
+from streamsvm.execution.journal import Journal, Record
 from streamsvm.io import Source
-from streamsvm.io.journal import Journal, Record
-from streamsvm.io.results import ResultColumn, RowStream
 from streamsvm.io.table import Column
 from streamsvm.io.values import TEXT, convert_objects, convert_to_array
-from streamsvm.io.writers import select_output_format
+from streamsvm.serving.results import ResultColumn, RowStream
+from streamsvm.serving.writers import select_output_format
 
 BLOCK_HEADER = struct.Struct("<Q16s")  # rows, hash; the predictions follow in .npy format
 MAX_BATCH_ROWS = 1 << 16  # kept text becomes Python strings, so it is copied in small batches

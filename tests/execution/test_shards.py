@@ -3,8 +3,8 @@ import pickle
 import numpy as np
 import pytest
 
-from streamsvm.io import shards
-from streamsvm.io.shards import FileShard, MemoryShard
+from streamsvm.execution import shards
+from streamsvm.execution.shards import FileShard, MemoryShard
 
 ROWS = np.arange(300, dtype=np.float32).reshape(100, 3)
 

@@ -13,13 +13,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from streamsvm.io import convert_to_source, open_source
-from streamsvm.io.outputs import write_predictions
+from streamsvm.serving.outputs import write_predictions
 
 X = np.arange(100.0)[:, None]
 KILLED_RUN = """
 import os, sys, numpy as np
 from streamsvm.io import convert_to_source
-from streamsvm.io.outputs import write_predictions
+from streamsvm.serving.outputs import write_predictions
 predict = lambda X: os.kill(os.getpid(), 9) if X[0, 0] == 60 else 2 * X[:, 0]
 source = convert_to_source(np.arange(100.0)[:, None], need_target=False)
 write_predictions(source, sys.argv[1], predict, fingerprint="model", rows=20)

@@ -11,9 +11,9 @@ import h5py
 import numpy as np
 
 from streamsvm._utils.optional_imports import import_optional
-from streamsvm.io.netcdf.writer import check_netcdf_source, write_netcdf
-from streamsvm.io.results import Batches, ResultColumn, convert_to_storable
 from streamsvm.io.source import Source
+from streamsvm.serving.netcdf_writer import check_netcdf_source, write_netcdf
+from streamsvm.serving.results import Batches, ResultColumn, convert_to_storable
 
 FORMULA_PREFIX = r"^(\s*[-=+@]|[\t\r])"
 SIGNED_NUMBER = r"^[-+][0-9]+(\.[0-9]+)?$"

@@ -9,9 +9,9 @@ import numpy as np
 from streamsvm._utils.optional_imports import import_optional
 from streamsvm.io.netcdf.files import NETCDF_LOCK
 from streamsvm.io.netcdf.grid import GridTable, get_hyperslab_shape, iter_hyperslabs
-from streamsvm.io.results import Batches, ResultColumn, RowStream, convert_to_storable
 from streamsvm.io.selection import BLOCK_ROWS
 from streamsvm.io.source import Source
+from streamsvm.serving.results import Batches, ResultColumn, RowStream, convert_to_storable
 
 
 def check_netcdf_source(source: Source) -> None:

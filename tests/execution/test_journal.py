@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from streamsvm.io.journal import Journal
+from streamsvm.execution.journal import Journal
 
 PAYLOADS = {3: b"first", -1: b"", 7: b"third one"}
 
