@@ -112,7 +112,7 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
             config = apply_target_count(config, unfiltered)
         source = unfiltered.prepare_training(self.categorical_features)
         source = source if groups is None else attach_groups(source, unfiltered, groups)
-        if self._is_classification and (target := source.parts[0].target) and target.dtype.kind in "mM":
+        if self._is_classification and source.parts[0].targets[0].dtype.kind in "mM":
             raise ValueError(f"{source.name}: the target holds times. To use them as classes, convert them to strings.")
         validation_source = open_validation_source(source, type(self).__name__, X_val, y_val, sample_weight_val)
         self._finish_fit(fit_model(source, config, resources, validation_source), source, config)
@@ -198,20 +198,21 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         self, X: Any, y: Any, sample_weight: Any, infer: InferenceFunction
     ) -> Iterator[LabelledBatch]:
         from streamsvm.preprocessing.data_profile import check_target  # deferred, as in fit
+        from streamsvm.preprocessing.row_encoder import get_target_values
 
         if self._fitted_predictor.model.loss.name == ONE_CLASS_LOSS_NAME:
             raise ValueError("A one-class model has no target to evaluate; use score_samples or decision_function")
         source, start = self._create_source(X, y, sample_weight, need_target=True).drop_unlabelled_rows(), 0
         for chunk, block in self._iter_inferences(source, infer):
             check_target(source, start, chunk, self._is_classification)
-            assert chunk.y is not None
-            truth = chunk.y if source.target_levels is None else source.target_levels[chunk.y]
+            y = get_target_values(chunk)
+            truth = y if source.target_levels is None else source.target_levels[y]
             if self._is_classification and (truth.dtype.kind == "U") != (self.classes_.dtype.kind == "U"):
                 expected, actual = self.classes_[0].item(), truth[0].item()
                 raise ValueError(f"The model has labels such as {expected!r}, but y has labels such as {actual!r}")
-            weights = np.ones(len(block)) if chunk.sample_weight is None else chunk.sample_weight
-            batch = LabelledBatch(chunk.X, truth, block, weights)
-            is_labelled = chunk.y == chunk.y if source.target_levels is None else chunk.y >= 0  # or of weight 0
+            weights = np.ones(len(block)) if chunk.weights is None else chunk.weights
+            batch = LabelledBatch(chunk.features, truth, block, weights)
+            is_labelled = y == y if source.target_levels is None else y >= 0  # or of weight 0
             is_labelled = is_labelled.reshape(len(block), -1).all(axis=1)
             if is_labelled.any():
                 yield batch if is_labelled.all() else LabelledBatch(*(array[is_labelled] for array in batch))

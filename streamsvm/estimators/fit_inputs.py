@@ -4,47 +4,40 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 
 from streamsvm.config import FitConfig
 from streamsvm.estimators.inputs import validate_inputs
-from streamsvm.io import ModelInputs, Source, convert_to_source
-from streamsvm.io.joined_source import get_target_names, join_sources
+from streamsvm.io import ModelInputs, Source, open_source
 from streamsvm.io.memory import has_named_columns
-from streamsvm.io.roles import Part, Roles, select_named_columns
+from streamsvm.io.opening import is_path_input
 
 MAX_TARGETS = 256
 
 
 def open_regression_source(X: Any, y: Any, sample_weight: Any, model: ModelInputs | None = None) -> Source:
     """As `validate_inputs`, and `y` may also be a matrix, a frame or a list of column names."""
-    if _is_name_list(X, y):
-        source = validate_inputs(X, y[0], sample_weight, need_target=True, model=model)
-        if len(y) == 1:
-            return source
-        if len(set(y)) < len(y):
-            raise ValueError(f"y names a column more than once: {list(y)}")
-        roles = replace(source.roles, exclude=(*source.roles.exclude, *y[1:]))
-        source = source.assign_roles(roles, model).drop_unlabelled_rows()
+    names = tuple(y) if _is_name_list(X, y) else ()
+    if len(set(names)) < len(names):
+        raise ValueError(f"y names a column more than once: {list(names)}")
+    source = validate_inputs(
+        X, names[0] if names else y, sample_weight, need_target=True, model=model, multi_output=True
+    )
+    if len(names) > 1:
+        source = source.assign_roles(replace(source.roles, targets=names), model)
         if not source.n_features:
-            raise ValueError(f"{source.name} has no features besides the targets {list(y)}")
-        targets = source.assign_roles(Roles(columns=tuple(y), reads_target=False))
-    elif y is not None and not issparse(y) and len(shape := _get_shape(y)) == 2 and shape[1] > 1:
-        source = validate_inputs(X, np.zeros(shape[0], np.float32), sample_weight, need_target=True, model=model)
-        targets = convert_to_source(y, need_target=False)
-    else:
-        return validate_inputs(X, y, sample_weight, need_target=True, model=model)
-    if targets.n_features > MAX_TARGETS:
-        raise ValueError(f"y has {targets.n_features:,} targets, and the limit is {MAX_TARGETS}")
-    joined = join_sources(source, target_source=(targets := replace(targets, categorical_indices=frozenset())))
-    for index, levels in targets.schema.categories.items():
-        name = get_target_names(joined)[index]
-        raise ValueError(f"{source.name}: the target {name!r} holds text, such as {levels[:1]}; expected numbers")
-    return joined
+            raise ValueError(f"{source.name} has no features besides the targets {list(names)}")
+    if len(source.target_names) > MAX_TARGETS:
+        raise ValueError(f"y has {len(source.target_names):,} targets, and the limit is {MAX_TARGETS}")
+    return source
 
 
-def _get_shape(y: Any) -> tuple[int, ...]:
-    return y.shape if hasattr(y, "shape") else np.asarray(y).shape
+def open_unlabelled_source(X: Any, y: Any, sample_weight: Any, model: ModelInputs | None = None) -> Source:
+    """Return weighted rows without targets. A column that `y` names, or a file's "y", is not a feature."""
+    X = open_source(X) if is_path_input(X, need_target=True) else X
+    source = validate_inputs(X, y if isinstance(y, str) else None, sample_weight, need_target=False, model=model)
+    # The target is not read, but it still selects the cells of a grid.
+    source = source.assign_roles(replace(source.roles, reads_targets=True), model).drop_unlabelled_rows()
+    return source.assign_roles(replace(source.roles, reads_targets=False, reads_weights=True), model)
 
 
 def _is_name_list(X: Any, y: Any) -> bool:
@@ -60,13 +53,13 @@ def open_scoring_source(X: Any, y: Any, sample_weight: Any, model: ModelInputs, 
     elif has_named_columns(y) and set(getattr(y, "columns", ())) == set(names):
         y = y[list(names)]
     source = open_regression_source(X, y, sample_weight, model)
-    if (count := max(len(get_target_names(source)), 1)) != len(names):
+    if (count := max(len(source.target_names), 1)) != len(names):
         raise ValueError(f"y has {count} columns, and the model has {len(names)} targets")
     return source
 
 
 def apply_target_count(config: FitConfig, source: Source) -> FitConfig:
-    if not (count := len(get_target_names(source))):
+    if not (count := len(source.target_names)):
         return config
     if not config.loss.is_least_squares:
         raise ValueError(
@@ -79,12 +72,9 @@ def apply_target_count(config: FitConfig, source: Source) -> FitConfig:
 def attach_groups(source: Source, unfiltered: Source, groups: Any) -> Source:
     """`source` is `unfiltered` without its unlabelled rows. An array may match the rows of either."""
     if isinstance(groups, str | int | np.integer):
-        parts = select_named_columns(source.parts, [groups if isinstance(groups, str) else int(groups)])
-    else:
-        aligned = source if hasattr(groups, "__len__") and len(groups) == source.n_rows else unfiltered
-        column = aligned.build_external_column(groups, "groups")
-        parts = tuple(Part(part.table, (column,)) for part in source.parts)
-    return join_sources(source, group_source=Source(parts, selection=source.selection))
+        return source.attach_groups(groups if isinstance(groups, str) else int(groups))
+    aligned = source if hasattr(groups, "__len__") and len(groups) == source.n_rows else unfiltered
+    return source.attach_groups(*aligned.build_external_columns(groups, "groups"))
 
 
 def open_validation_source(source: Source, name: str, X_val: Any, y_val: Any, weights: Any) -> Source | None:
@@ -96,7 +86,7 @@ def open_validation_source(source: Source, name: str, X_val: Any, y_val: Any, we
     labels = None if source.target_levels is None else tuple(source.target_levels.tolist())
     model = ModelInputs(source.schema, name, labels, source.target_name)
     try:
-        if target_names := get_target_names(source):
+        if target_names := source.target_names:
             return open_scoring_source(X_val, y_val, weights, model, target_names)
         return validate_inputs(X_val, y_val, weights, need_target=True, model=model).drop_unlabelled_rows()
     except ValueError as error:

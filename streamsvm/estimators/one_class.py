@@ -1,8 +1,7 @@
 """StreamOneClassSVM."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,34 +11,14 @@ from streamsvm._utils.weighted_statistics import compute_weighted_quantiles
 from streamsvm.config import FitConfig
 from streamsvm.estimators.base import StreamSVM
 from streamsvm.estimators.docstrings import expand_docstring
-from streamsvm.estimators.inputs import validate_inputs
+from streamsvm.estimators.fit_inputs import open_unlabelled_source
 from streamsvm.estimators.parameters import parse_one_class_config, parse_resources, store_parameters
-from streamsvm.io import Chunk, ModelInputs, Source, open_source
-from streamsvm.io.opening import is_path_input
+from streamsvm.io import Source
 from streamsvm.model.fitted_model import Model
 from streamsvm.model.predictor import Predictor
 from streamsvm.serving.streaming import compute_block_row_count, infer_in_threads
 
 _MAX_OFFSET_ROWS = 1 << 15
-
-
-class _UnitTargetSource(Source):
-    """A source whose target is 1 in every row."""
-
-    target_levels = None
-
-    def iter_blocks(self, rows: int, start: int = 0) -> Iterator[Chunk]:
-        return (chunk._replace(y=np.ones(len(chunk.X))) for chunk in super().iter_blocks(rows, start))
-
-    def _encode_target(self, part: Any, values: Any) -> np.ndarray:
-        return np.empty(0)  # an ignored column need not be valid
-
-
-def _create_unit_target_source(X: Any, y: Any, sample_weight: Any, model: ModelInputs | None = None) -> Source:
-    X = open_source(X) if is_path_input(X, need_target=True) else X
-    source = validate_inputs(X, y if isinstance(y, str) else None, sample_weight, need_target=False, model=model)
-    source = source.assign_roles(replace(source.roles, reads_target=True), model)  # which includes the weights
-    return _UnitTargetSource(*(getattr(source, field.name) for field in fields(source)))
 
 
 @expand_docstring
@@ -124,7 +103,7 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
 
         parameters = self.get_params(deep=False)
         config, resources = parse_one_class_config(parameters), parse_resources(parameters)
-        source = _create_unit_target_source(X, y, sample_weight).prepare_training(self.categorical_features)
+        source = open_unlabelled_source(X, y, sample_weight).prepare_training(self.categorical_features)
         model = fit_model(source, config, resources)
         offset = _compute_score_quantile(model, source, config.levels[0], resources.n_jobs)
         combination = model.combination._replace(intercepts=np.array([-offset]))
@@ -135,7 +114,7 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
         return parse_one_class_config(parameters)
 
     def _create_update_source(self, X: Any, y: Any, sample_weight: Any) -> Source:
-        return _create_unit_target_source(X, y, sample_weight, self._describe_inputs()).drop_unlabelled_rows()
+        return open_unlabelled_source(X, y, sample_weight, self._describe_inputs())
 
     @property
     @expand_docstring
@@ -209,7 +188,7 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
 def _compute_score_quantile(model: Model, source: Source, level: float, thread_count: int) -> float:
     """Return the weighted quantile of the scores of a sample of the rows that does not depend on the chunking."""
     predictor, rng, parts = Predictor(model), np.random.default_rng(0), []
-    for X, _, weights in source.iter_blocks(compute_block_row_count(model)):
+    for X, _, weights, _ in source.iter_blocks(compute_block_row_count(model)):
         weights = np.ones(len(X)) if weights is None else weights
         is_sampled = (rng.random(len(X)) * model.provenance.n_rows < _MAX_OFFSET_ROWS) & (weights > 0)
         points, _ = model.encoder.encode(X[is_sampled])

@@ -11,11 +11,7 @@ from streamsvm._utils.threads import raise_if_cancelled
 from streamsvm.execution.messages import resolve_shared_value
 from streamsvm.execution.task_queue import Job
 from streamsvm.execution.task_runner import TaskRunner, run_job_in_threads
-from streamsvm.io.joined_source import count_input_columns
-from streamsvm.io.parsed import ParsedTable
-from streamsvm.io.roles import ExternalField
-from streamsvm.io.source import Chunk, Source, slice_chunk
-from streamsvm.io.table import RandomAccessTable
+from streamsvm.io import Chunk, Source
 
 CHUNK_BYTES = 8 << 20
 _MAX_CHUNKS_PER_TASK = 32
@@ -28,17 +24,9 @@ def compute_chunk_row_count(n_columns: int) -> int:
     return max(1, CHUNK_BYTES // (4 * (n_columns + 4)))
 
 
-def is_readable_by_workers(source: Source) -> bool:
-    """Whether a pickle of `source` is small and can start at any row.
-
-    Text would be parsed again by each worker, and an estimator's subclass would make each import scikit-learn.
-    """
-    return type(source) is Source and all(
-        table.path
-        and not isinstance(table, ParsedTable)
-        and not any(column and isinstance(column.field, ExternalField) for column in (target, weight))
-        for table, _, target, weight in source.parts
-    )
+def count_input_columns(source: Source) -> int:
+    """Return the features plus a multi-output target's columns, which together decide the size of a chunk."""
+    return source.n_features + len(source.target_names)
 
 
 def iter_exact_chunks(source: Source, first_rows: range) -> Iterator[tuple[int, Chunk]]:
@@ -49,11 +37,11 @@ def iter_exact_chunks(source: Source, first_rows: range) -> Iterator[tuple[int, 
         size = min(first_rows.step, source.n_rows - first_row)
         while row_count < size:
             pieces.append(next(blocks))
-            row_count += len(pieces[-1].X)
+            row_count += pieces[-1].row_count
         joined = pieces[0] if len(pieces) == 1 else Chunk(*map(_concatenate_arrays, zip(*pieces, strict=True)))
         row_count -= size
-        pieces = [slice_chunk(joined, slice(size, None))] if row_count else []
-        yield first_row, slice_chunk(joined, slice(size))
+        pieces = [joined.select_rows(slice(size, None))] if row_count else []
+        yield first_row, joined.select_rows(slice(size))
 
 
 def _concatenate_arrays(arrays: tuple) -> Any:
@@ -87,7 +75,7 @@ class SourceReader(NamedTuple):
                 bar.update(min(first_rows.step, source.n_rows - first_row))
 
         with create_progress_bar(stage, source.n_rows, self.verbose) as bar:
-            if runner and is_readable_by_workers(source) and runner.can_read_files(source.paths):
+            if runner and source.is_readable_by_workers and runner.can_read_files(source.paths):
                 shared = runner.share_value((source, function))
                 job: Job = Job(
                     self._divide_rows(runner.count_workers(1)),
@@ -107,7 +95,9 @@ class SourceReader(NamedTuple):
 
     def _divide_rows(self, worker_count: int) -> list[range]:
         """A Parquet reader decodes from the start of a row group, so it gets few, long ranges."""
-        is_random_access = all(isinstance(part.table, RandomAccessTable) for part in self.source.parts)
-        first_rows, task_count = self.first_rows, worker_count * (_TASKS_PER_WORKER if is_random_access else 1)
+        first_rows, task_count = (
+            self.first_rows,
+            worker_count * (_TASKS_PER_WORKER if self.source.is_random_access else 1),
+        )
         size = min(-(-len(first_rows) // task_count), _MAX_CHUNKS_PER_TASK)
         return [first_rows[index : index + size] for index in range(0, len(first_rows), size)]

@@ -1,5 +1,6 @@
 """Category levels: their canonical spelling, and their codes."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -31,6 +32,27 @@ def sort_levels(levels: Collection) -> tuple:
     """Sort distinct levels. If any is text, as when files disagree on a column's type, all become text."""
     is_text = any(isinstance(level, str) for level in levels)
     return tuple(sorted(set(map(normalize_category, levels)) - {""} if is_text else levels))
+
+
+def merge_levels(levels: tuple, new_levels: Collection, label: str) -> tuple:
+    """Return the sorted union. `levels` keep their type and spelling, so that their new codes can be looked up."""
+    if not levels:
+        return sort_levels(new_levels)
+    spellings = set(map(normalize_category, new_levels)) - {""}
+    if isinstance(levels[0], str):
+        return tuple(sorted(spellings.union(levels)))
+    keys = {text: _get_numeric_key(text) for text in sorted(spellings)}
+    if words := [text for text, key in keys.items() if key is None]:
+        raise ValueError(f"{label} holds text such as {words[0]!r}, but numbers such as {levels[0]!r} are expected")
+    return tuple(sorted({*levels, *map(json.loads, filter(None, keys.values()))}))
+
+
+def check_level_count(level_count: int, label: str) -> None:
+    if level_count > MAX_LEVELS:
+        raise ValueError(
+            f"{label} has more than {MAX_LEVELS:,} different values, the limit for categories. "
+            "If it is an id or free text, omit it with open_source(..., exclude=[...])"
+        )
 
 
 def convert_to_categories(values: Values) -> CodedArray:

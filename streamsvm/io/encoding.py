@@ -13,7 +13,7 @@ from streamsvm.io.sparse import is_sparse_matrix
 from streamsvm.io.stacking import stack_columns
 from streamsvm.io.table import Batch, Column, MatrixColumns, Table, format_names
 from streamsvm.io.text_parsing import parse_text, parse_unambiguous_text
-from streamsvm.io.values import TEXT, Values, convert_to_codes, convert_to_numbers
+from streamsvm.io.values import TEXT, CodedArray, Values, convert_to_codes, convert_to_numbers
 from streamsvm.model.schema import DURATION, NUMBER, TIMESTAMP, Schema
 
 MIN_ROWS_FOR_MISSING_WARNING = 10
@@ -54,14 +54,27 @@ class FeatureEncoder:
         vectors = [self._encode_column(table, index, column, batch) for index, column in enumerate(columns)]
         return stack_columns(vectors, self._dtype)
 
+    def find_unknown_levels(self, table: Table, index: int, column: Column, batch: Batch) -> list:
+        """Return the values of the categorical feature `index` that are not among its levels."""
+        coded = convert_to_categories(self._decode_column(table, index, column, batch))
+        return coded.levels[self._find_codes(table, index, column, coded) < 0].tolist()
+
     def _encode_column(self, table: Table, index: int, column: Column, batch: Batch) -> np.ndarray:
+        values = self._decode_column(table, index, column, batch)
+        if index not in self._encoders:
+            return convert_to_numbers(values)
+        coded = convert_to_categories(values)
+        codes = self._find_codes(table, index, column, coded)
+        return coded.map_levels(np.where(codes < 0, np.nan, codes).astype(np.float32), np.nan)
+
+    def _decode_column(self, table: Table, index: int, column: Column, batch: Batch) -> Values:
         values, encoder = column.extract_values(batch), self._encoders.get(index)
         kind = (self._schema.temporal_kinds or {}).get(index, NUMBER)
         if column.is_text and (encoder is None or kind != NUMBER):
             values = parse_column(values, table, column, self._options, kind, self._schema.text_styles.get(index))
         elif not column.is_text and get_kind(column.dtype) != kind:
             self._check_kind(table, column, values, kind)
-        return convert_to_numbers(values) if encoder is None else self._encode_categories(table, index, column, values)
+        return values
 
     def _check_kind(self, table: Table, column: Column, values: Values, expected_kind: str) -> None:
         """Only arrays, which have neither names nor column types, hold times as seconds."""
@@ -75,8 +88,8 @@ class FeatureEncoder:
                 f"but {expected_kind}s are expected. Convert the column to the type that it has in the training data"
             )
 
-    def _encode_categories(self, table: Table, index: int, column: Column, values: Values) -> np.ndarray:
-        encoder, coded = self._encoders[index], convert_to_categories(values)
+    def _find_codes(self, table: Table, index: int, column: Column, coded: CodedArray) -> np.ndarray:
+        encoder = self._encoders[index]
         if coded.dtype != TEXT and len(coded.levels) and not encoder.accepts_numbers:
             raise ValueError(
                 f"{table.name}: column {column.name!r} holds numbers, "
@@ -88,7 +101,7 @@ class FeatureEncoder:
             examples |= dict.fromkeys(unknown[: _MAX_UNKNOWN_EXAMPLES - len(examples)])
             if not table.has_types and encoder.is_text and not column.is_categorical:
                 _check_spellings(f"{table.name}: column {column.name!r}", unknown, encoder.levels)
-        return coded.map_levels(np.where(codes < 0, np.nan, codes).astype(np.float32), np.nan)
+        return codes
 
     def count_missing(self, X: np.ndarray) -> None:
         self._row_count += len(X)

@@ -130,10 +130,18 @@ def convert_to_matrix(X: Any) -> np.ndarray:
     return np.array(X, object) if isinstance(X, list | tuple) and matrix.dtype.kind not in "biufc" else matrix
 
 
-def build_vector_table(vector: Any, role: str) -> MemoryTable:
-    """Convert a target, weights or groups to a table of one column."""
-    name = getattr(vector, "name", None)
-    vector = _convert_to_vector(vector, role)
+def get_shape(values: Any) -> tuple[int, ...]:
+    return values.shape if hasattr(values, "shape") else np.asarray(values).shape
+
+
+def build_role_table(values: Any, role: str) -> MemoryTable:
+    """Convert the argument `role` to a table. Only y may have several columns, which are y0, y1, ... if unnamed."""
+    if role == "y" and len(shape := get_shape(values)) == 2 and shape[1] > 1:
+        table = build_memory_table(values)
+        if not table.has_names:
+            table.columns = tuple(column._replace(name=f"y{index}") for index, column in enumerate(table.columns))
+        return table
+    name, vector = getattr(values, "name", None), _convert_to_vector(values, role)
     table = MemoryTable(role, len(vector), has_names=True)
     table.columns = (table.add_vector(name if isinstance(name, str) and name else role, vector),)
     return table

@@ -12,7 +12,7 @@ from streamsvm.io.memory import build_memory_table
 from streamsvm.io.netcdf import XarrayTable, is_xarray_dataset
 from streamsvm.io.options import Key, ReadOptions
 from streamsvm.io.paths import PathLike
-from streamsvm.io.roles import ExternalField, ModelInputs, Part, Roles
+from streamsvm.io.roles import ModelInputs, Part, Roles, list_external_columns
 from streamsvm.io.source import Source
 from streamsvm.io.table import Column, RandomAccessTable, Table, format_names
 
@@ -112,12 +112,12 @@ def convert_to_source(
     X: Any, y: Any = None, sample_weight: Any = None, *, need_target: bool, model: ModelInputs | None = None
 ) -> Source:
     """Return a source for any input of an estimator's method, read as `model` expects."""
-    reads_target = need_target or y is not None
+    is_labelled = need_target or y is not None
+    roles = replace(X.roles if isinstance(X, Source) else Roles(), reads_targets=is_labelled, reads_weights=is_labelled)
     if isinstance(X, Source):
-        source = _apply_roles(X, y, sample_weight, replace(X.roles, reads_target=reads_target), model)
+        source = _apply_roles(X, y, sample_weight, roles, model)
     else:
         options = ReadOptions().apply_schema(model.schema) if model else ReadOptions()
-        roles = Roles(reads_target=reads_target)
         source = _create_source(X, y, sample_weight, roles, options, model, is_path_input(X, need_target))
     if need_target and not source.has_target:
         names = format_names(source.parts[0].table.column_by_name)
@@ -151,18 +151,14 @@ def _create_source(
 
 
 def _apply_roles(source: Source, y: Any, weight: Any, roles: Roles, model: ModelInputs | None) -> Source:
-    for role, label, value in (("target", "y", y), ("weight", "sample_weight", weight)):
-        if value is None:
-            continue
-        if isinstance(value, PathLike) and not _is_key(value, True):
-            value = _open_external_column(value, source, label)
-        elif not _is_key(value, bool(source.paths)):
-            if hasattr(value, "__len__") and len(value) == (non_empty := source.drop_empty_rows()).n_rows:
-                source = non_empty
-            value = source.build_external_column(value, label)
-        roles = replace(roles, **{role: value})
-    if isinstance(roles.target, str):
-        source = replace(source, options=replace(source.options, target=roles.target))
+    if y is not None:
+        source, targets = _resolve_columns(source, y, "y")
+        roles = replace(roles, targets=targets)
+    if weight is not None:
+        source, (weight,) = _resolve_columns(source, weight, "sample_weight")
+        roles = replace(roles, weight=weight)
+    if roles.targets and isinstance(roles.targets[0], str):
+        source = replace(source, options=replace(source.options, target=roles.targets[0]))
     assigned = source.assign_roles(roles, model)
     if assigned.selection and assigned.table_row_count != source.table_row_count:
         raise ValueError(f"y={y!r} changes the rows of {source.name}: pass it to open_source, before the split")
@@ -172,6 +168,17 @@ def _apply_roles(source: Source, y: Any, weight: Any, roles: Roles, model: Model
             detail = f" {source.name} is empty." if source.paths and unit == "sample(s)" else ""
             raise ValueError(f"Found array with 0 {unit} (shape={shape}) while a minimum of 1 is required.{detail}")
     return assigned
+
+
+def _resolve_columns(source: Source, value: Any, role: str) -> tuple[Source, tuple[Key | Column, ...]]:
+    """Convert the argument `role` to columns. An array may omit the empty rows, which the returned source drops."""
+    if _is_key(value, bool(source.paths)):
+        return source, (value,)
+    if isinstance(value, PathLike):
+        return source, _open_external_columns(value, source, role)
+    if hasattr(value, "__len__") and len(value) == (non_empty := source.drop_empty_rows()).n_rows:
+        source = non_empty
+    return source, source.build_external_columns(value, role)
 
 
 def _convert_to_tuple(items: Any) -> tuple:
@@ -184,7 +191,7 @@ def _is_key(value: Any, allow_index: bool) -> bool:
     return isinstance(value, int | np.integer) and allow_index
 
 
-def _open_external_column(path: PathLike, source: Source, label: str) -> Column:
+def _open_external_columns(path: PathLike, source: Source, label: str) -> tuple[Column, ...]:
     from streamsvm.io.formats import open_tables  # deferred: rows in memory need no file reader
 
     table, *others = open_tables([Path(path)], ReadOptions())
@@ -194,4 +201,4 @@ def _open_external_column(path: PathLike, source: Source, label: str) -> Column:
             f"{label} must be a .npy file with one value for each of the {row_count} rows of "
             f"{source.name}; {table.name} has {table.n_rows} rows and {len(table.columns)} columns"
         )
-    return table.find_readable_column(0)._replace(field=ExternalField(table))
+    return list_external_columns(table)

@@ -25,6 +25,7 @@ class ParsedTable(Table):
     """A pickle holds no rows: the file is parsed again when it is loaded."""
 
     path: Path
+    is_readable_by_workers = False
 
     def __init__(self, path: Path, cache: TextCache) -> None:
         self.name, self.path, self.cache = str(path), path.absolute(), cache

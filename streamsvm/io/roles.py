@@ -1,7 +1,8 @@
-"""Assigning the columns of each table to the features, the target and the weights."""
+"""Assigning the columns of each table to the features, the targets, the weights and the groups."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 from streamsvm.io.decoding import MissingMarkerDecoder
@@ -15,14 +16,20 @@ class Part(NamedTuple):
 
     table: Table
     features: Sequence[Column]
-    target: Column | None = None
+    targets: tuple[Column, ...] = ()
     weight: Column | None = None
+    group: Column | None = None
+
+    @property
+    def non_features(self) -> list[Column]:
+        return [column for column in (*self.targets, self.weight, self.group) if column]
 
 
 class ExternalField(NamedTuple):
-    """The only column of a separate table, which has one row for each row of all tables of a source."""
+    """A field of a separate table, which has one row for each row of all tables of a source."""
 
     table: RandomAccessTable
+    field: Hashable
 
 
 class ModelInputs(NamedTuple):
@@ -37,13 +44,21 @@ class ModelInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Roles:
-    """The roles that the user requested. A target or weight is a key, or a column of an `ExternalField`."""
+    """The roles that the user requested. A target, weight or group is a key, or a column of an `ExternalField`."""
 
     columns: tuple[Key, ...] | None = None
     exclude: tuple[Key, ...] = ()
-    target: Key | Column | None = None
+    targets: tuple[Key | Column, ...] = ()
     weight: Key | Column | None = None
-    reads_target: bool = True
+    group: Key | Column | None = None
+    reads_targets: bool = True
+    reads_weights: bool = True
+
+
+def list_external_columns(table: RandomAccessTable) -> tuple[Column, ...]:
+    return tuple(
+        table.check_readable(column)._replace(field=ExternalField(table, column.field)) for column in table.columns
+    )
 
 
 def build_parts(
@@ -67,9 +82,10 @@ def build_parts(
 
 
 def _enumerate_columns(part: Part) -> list[tuple[int, Column]]:
-    """Return the features by index, and the table's own target as index -1."""
-    has_own_target = part.target and not isinstance(part.target.field, ExternalField)
-    return [*enumerate(part.features), *([(-1, part.target)] if part.target and has_own_target else [])]
+    """Return the features by index, followed by the table's own group as index -2 and its targets as index -1."""
+    others = [(-2, part.group), *((-1, target) for target in part.targets)]
+    is_own = [column is not None and not isinstance(column.field, ExternalField) for _, column in others]
+    return [*enumerate(part.features), *compress(others, is_own)]  # type: ignore[list-item]
 
 
 def _restore_levels(part: Part, model: ModelInputs) -> Part:
@@ -83,14 +99,15 @@ def _restore_levels(part: Part, model: ModelInputs) -> Part:
     features = (
         restore_column(column, model.schema.categories.get(index)) for index, column in enumerate(part.features)
     )
-    return part._replace(features=tuple(features), target=part.target and restore_column(part.target, model.labels))
+    targets = tuple(restore_column(target, model.labels) for target in part.targets)
+    return part._replace(features=tuple(features), targets=targets)
 
 
 def _assign_all(tables: Sequence[Table], roles: Roles, model: ModelInputs | None) -> tuple[Part, ...]:
     first, *others = (_assign_columns(table, roles, model) for table in tables)
     for part in others:
-        for role in ("target", "weight"):
-            if bool(getattr(part, role)) != bool(getattr(first, role)):
+        for role, name in ("target", "targets"), ("weight", "weight"):
+            if bool(getattr(part, name)) != bool(getattr(first, name)):
                 raise ValueError(f"Only one of {first.table.name} and {part.table.name} has the {role} column")
     if model and model.schema.names and first.table.has_names:
         return (first, *others)
@@ -100,19 +117,20 @@ def _assign_all(tables: Sequence[Table], roles: Roles, model: ModelInputs | None
 def _assign_columns(table: Table, roles: Roles, model: ModelInputs | None) -> Part:
     features = table.columns if roles.columns is None else tuple(map(table.find_readable_column, roles.columns))
     features = _remove_columns(features, [table.find_column(key) for key in roles.exclude])
-    target, weight = (
+    *targets, weight, group = (
         key if key is None or isinstance(key, Column) else table.find_readable_column(key)
-        for key in (roles.target, roles.weight)
+        for key in (*roles.targets, roles.weight, roles.group)
     )
-    features = _remove_columns(features, [target, weight])
-    implied = _find_implied_target(table, model) if target is None else None
+    features = _remove_columns(features, [*targets, weight])
+    implied = None if targets else _find_implied_target(table, model)
     if model:
         features = _match_features(table, features, roles, model, [implied, _find_stored(table, model.schema.weight)])
         weight = weight or _exclude_feature(_find_stored(table, model.schema.weight, model.schema), features)
     elif roles.columns is None:
         features = _remove_columns(features, [implied])
-    target = target or _exclude_feature(implied, features)
-    return Part(table, features, target, weight) if roles.reads_target else Part(table, features)
+    targets = (targets or [_exclude_feature(implied, features)]) if roles.reads_targets else []
+    weight = weight if roles.reads_weights else None
+    return Part(table, features, tuple(filter(None, targets)), weight, group and table.read_exactly(group))
 
 
 def _find_implied_target(table: Table, model: ModelInputs | None) -> Column | None:

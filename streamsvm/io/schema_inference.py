@@ -50,7 +50,7 @@ def infer_schema(source: Source) -> Schema:
     kinds = {index: get_kind(column.dtype) for index, column in columns if column.dtype.kind in "mM"}
     kinds |= {index: kind for index, (_, kind, _) in type_by_index.items() if kind and kind != NUMBER}
     styles = {index: style for index, (_, _, style) in type_by_index.items() if style}
-    table, features, target, weight = source.parts[0]
+    table, features, targets, weight, _ = source.parts[0]
     read_options = table.stored_options
     if any(style.startswith(",") for style in styles.values()):
         read_options = read_options | {"default_decimal": ","}
@@ -60,7 +60,7 @@ def infer_schema(source: Source) -> Schema:
     has_other_columns = has_other_columns and all(column.name in index_by_name for column in features)
     keys = [
         index_by_name.get(column.name, column.name) if column and not isinstance(column.field, ExternalField) else None
-        for column in (target, weight)
+        for column in (targets[0] if targets else None, weight)
     ]
     return Schema(
         len(features),

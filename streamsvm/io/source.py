@@ -5,19 +5,35 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from streamsvm.io.categories import CategoryEncoder, convert_to_categories, normalize_category
+from streamsvm.io.categories import (
+    CategoryEncoder,
+    check_level_count,
+    convert_to_categories,
+    merge_levels,
+    normalize_category,
+    sort_levels,
+)
+from streamsvm.io.chunk import Chunk, EstimatorArrays
 from streamsvm.io.encoding import FeatureEncoder, parse_column
-from streamsvm.io.memory import build_vector_table
+from streamsvm.io.memory import build_role_table
 from streamsvm.io.options import Key, ReadOptions
-from streamsvm.io.roles import ExternalField, ModelInputs, Part, Roles, build_parts, select_named_columns
+from streamsvm.io.roles import (
+    ExternalField,
+    ModelInputs,
+    Part,
+    Roles,
+    build_parts,
+    list_external_columns,
+    select_named_columns,
+)
 from streamsvm.io.schema_inference import find_feature_indices, infer_column_types, infer_schema
 from streamsvm.io.selection import BLOCK_ROWS, Selection, hash_groups, select_rows, split_rows
 from streamsvm.io.sparse import extract_sparse_matrix, is_sparse_field, normalize_sparse_rows
-from streamsvm.io.table import Batch, Column, MatrixColumns, get_column_names, get_fields
+from streamsvm.io.table import Batch, Column, MatrixColumns, RandomAccessTable, Table, get_column_names, get_fields
 from streamsvm.io.type_inference import ColumnType
 from streamsvm.io.values import TEXT, CodedArray, Values, convert_to_array, convert_to_codes, convert_to_numbers
 from streamsvm.model.schema import NUMBER, Schema, project_schema
@@ -28,18 +44,6 @@ if TYPE_CHECKING:
 CHUNK_VALUES = 1 << 20
 
 type ColumnSelector = Callable[[Part], Sequence[Column]]
-
-
-class Chunk(NamedTuple):
-    """Consecutive rows. X is a C-contiguous float matrix, with NaN for missing values and codes for categories."""
-
-    X: np.ndarray
-    y: np.ndarray | None
-    sample_weight: np.ndarray | None
-
-
-def slice_chunk(chunk: Chunk, rows: slice) -> Chunk:
-    return Chunk(chunk.X[rows], *(None if array is None else array[rows] for array in chunk[1:]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,27 +96,50 @@ class Source:
         return self.parts[0].table.name + suffix
 
     @property
+    def _tables(self) -> list[Table]:
+        """The tables of the parts, and those of external columns."""
+        fields = (column.field for column in self.parts[0].non_features)
+        return [part.table for part in self.parts] + [key.table for key in fields if isinstance(key, ExternalField)]
+
+    @property
     def paths(self) -> tuple[Path, ...]:
-        columns = [column for column in (self.roles.target, self.roles.weight) if isinstance(column, Column)]
-        tables = [part.table for part in self.parts] + [column.field.table for column in columns]  # type: ignore[attr-defined]
-        return tuple(table.path for table in tables if table.path)
+        return tuple(table.path for table in self._tables if table.path)
+
+    @property
+    def is_readable_by_workers(self) -> bool:
+        """Whether a pickle is small and holds no rows, so that another process can read the files itself."""
+        return all(table.path and table.is_readable_by_workers for table in self._tables)
+
+    @property
+    def is_random_access(self) -> bool:
+        """Whether a pass can start at any row without decoding earlier rows."""
+        return all(isinstance(part.table, RandomAccessTable) for part in self.parts)
 
     @property
     def has_target(self) -> bool:
-        return self.parts[0].target is not None
+        return bool(self.parts[0].targets)
 
     @property
     def has_weights(self) -> bool:
         return self.parts[0].weight is not None
 
     @property
+    def has_groups(self) -> bool:
+        return self.parts[0].group is not None
+
+    @property
     def target_name(self) -> str | None:
-        return self.parts[0].target.name if self.parts[0].target else None
+        """The name of the first target."""
+        return self.parts[0].targets[0].name if self.has_target else None
+
+    @property
+    def target_names(self) -> tuple[str, ...]:
+        """The names of a multi-output target's columns. Empty for one target."""
+        return get_column_names(targets) if len(targets := self.parts[0].targets) > 1 else ()
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
-        table, features, _, _ = self.parts[0]
-        return get_column_names(features) if table.has_names else None
+        return get_column_names(self.parts[0].features) if self.parts[0].table.has_names else None
 
     @cached_property
     def schema(self) -> Schema:
@@ -125,22 +152,24 @@ class Source:
     @cached_property
     def _input_schema(self) -> Schema:
         """The model's input schema, or one inferred with a pass over the text and categorical columns."""
-        for table, features, target, weight in self.parts:
+        for part in self.parts:
+            table, features = part.table, part.features
             if not isinstance(features, MatrixColumns) or table.has_names:
                 for column in features:
                     table.check_readable(table.column_by_name.get(column.name, column))
-            for column in filter(None, (target, weight)):
+            for column in part.non_features:
                 table.check_readable(column)
-            if target and not isinstance(target.field, ExternalField) and not self.options.allow_fill_rows:
-                table.check_complete([*get_fields(features), target.field])
+            target_fields = [key for key in get_fields(part.targets) if not isinstance(key, ExternalField)]
+            if target_fields and not self.options.allow_fill_rows:
+                table.check_complete([*get_fields(features), *target_fields])
         return self.model.schema if self.model else infer_schema(self)
 
     @cached_property
     def target_levels(self) -> np.ndarray | None:
         """The sorted labels of a text target, spelled as the model spells them."""
-        if self._target_type.levels is None:
+        if len(self._target_types) != 1 or (levels := self._target_types[0].levels) is None:
             return None
-        labels = {level if isinstance(level, str) else normalize_category(level) for level in self._target_type.levels}
+        labels = {level if isinstance(level, str) else normalize_category(level) for level in levels}
         encoder = CategoryEncoder((self.model and self.model.labels) or ())
         if encoder.is_text:
             labels = {encoder.levels[code] if (code := encoder.find_code(label)) >= 0 else label for label in labels}
@@ -154,24 +183,25 @@ class Source:
         """Yield chunks of at most `rows` rows from row `start` on. A text target is coded, with -1 for missing."""
         if projection := self._projection:
             for chunk in self.iter_sparse_blocks(rows, start):
-                yield chunk._replace(X=projection.project_rows(chunk.X))
+                yield chunk._replace(features=projection.project_rows(chunk.features))
             return
         encoder = FeatureEncoder(self.schema, self.options, [part.features for part in self.parts])
-        for part, batch in self._iter_batches(lambda part: part.features, rows, start, with_target=True):
+        reports_missing = self.model is not None and self.missing_fractions is None  # unlike in training
+        for part, batch in self._iter_batches(lambda part: part.features, rows, start, with_non_features=True):
             X = encoder.encode_batch(part.table, part.features, batch)
-            if self.model:
+            if reports_missing:
                 encoder.count_missing(X)
             yield self._build_chunk(X, part, batch)
-        if self.model:
+        if reports_missing:
             encoder.warn_about_missing(self.name)
 
     def iter_sparse_blocks(self, rows: int, start: int = 0) -> Iterator[Chunk]:
-        """Like `iter_blocks` without a projection, with X as `normalize_sparse_rows` returns it. Infinity raises."""
+        """Like `iter_blocks` without a projection, with features from `normalize_sparse_rows`. Infinity raises."""
         schema, is_sparse, encoder = self._input_schema, self.is_sparse, None
         if not is_sparse:
             encoder = FeatureEncoder(schema, self.options, [part.features for part in self.parts])
         rows = min(rows, BLOCK_ROWS if is_sparse else max(1, CHUNK_VALUES // schema.n_features))
-        for part, batch in self._iter_batches(lambda part: part.features, rows, start, with_target=True):
+        for part, batch in self._iter_batches(lambda part: part.features, rows, start, with_non_features=True):
             X = normalize_sparse_rows(
                 encoder.encode_batch(part.table, part.features, batch)
                 if encoder
@@ -193,16 +223,16 @@ class Source:
     def apply_projection(self, projection: TrainingProjection) -> Source:
         return replace(self, training_projection=projection)
 
-    def _build_chunk(self, X: Any, part: Part, batch: Batch) -> Chunk:
-        y = weights = None
-        if part.target:
-            y = self._encode_target(part, part.target.extract_values(batch))
+    def _build_chunk(self, features: Any, part: Part, batch: Batch) -> Chunk:
+        targets, weights = np.empty((features.shape[0], 0)), None
+        if part.targets:
+            targets = self._encode_targets(part, [column.extract_values(batch) for column in part.targets])
         if part.weight:
             weights = parse_column(part.weight.extract_values(batch), part.table, part.weight, self.options)
             weights = np.ascontiguousarray(weights, np.float64)
-        return Chunk(X, y, weights)
+        return Chunk(features, targets, weights, hash_groups(part.group.extract_values(batch)) if part.group else None)
 
-    def iter_chunks(self, chunk_rows: int | None = None) -> Iterator[Chunk]:
+    def iter_chunks(self, chunk_rows: int | None = None) -> Iterator[EstimatorArrays]:
         """Iterate over the rows in chunks.
 
         Parameters
@@ -224,7 +254,8 @@ class Source:
         [(2, 1), (1, 1)]
         """
         for chunk in self.iter_blocks(self.default_chunk_rows if chunk_rows is None else chunk_rows):
-            yield chunk if chunk.y is None else chunk._replace(y=self._decode_target(chunk.y))
+            y = self._decode_targets(chunk.targets) if self.has_target else None
+            yield EstimatorArrays(chunk.features, y, chunk.weights)
 
     def read_y(self) -> np.ndarray:
         """Read the whole target into memory.
@@ -242,8 +273,8 @@ class Source:
         """
         if not self.has_target:
             raise ValueError(f"{self.name} has no target: name one with open_source(..., y=...)")
-        blocks = [self._encode_target(part, values) for part, (values,) in self.iter_columns(_get_target, BLOCK_ROWS)]
-        return self._decode_target(np.concatenate(blocks)) if blocks else np.empty(0)
+        blocks = [self._encode_targets(part, columns) for part, columns in self.iter_columns(_get_targets, BLOCK_ROWS)]
+        return self._decode_targets(np.concatenate(blocks)) if blocks else np.empty(0)
 
     def split(self, test_size: float = 0.2, random_state: Any = 0, groups: Any = None) -> tuple[Source, Source]:
         """Split the rows at random, without copying them.
@@ -299,15 +330,36 @@ class Source:
         indices = set() if categorical_features is None else find_feature_indices(self, categorical_features)
         return replace(source, categorical_indices=frozenset(indices))
 
+    def attach_groups(self, group: Key | Column) -> Source:
+        """Return the same rows, with the column `group` hashed into their chunks. A feature remains a feature."""
+        roles = replace(self.roles, group=group)
+        return replace(self, roles=roles, parts=self.assign_roles(roles, self.model).parts)
+
+    def extend_categories(self) -> Source:
+        """Return the same rows for an update of the model, whose levels are merged with those of these rows."""
+        assert self.model is not None
+        schema, encoder = self.model.schema, FeatureEncoder(self.model.schema, self.options, [])
+        new_levels: dict[int, set] = {index: set() for index in schema.categories}
+        labels = {index: f"{self.name}: column {self.parts[0].features[index].name!r}" for index in new_levels}
+        batches = self._iter_batches(lambda part: [part.features[i] for i in new_levels], self.default_chunk_rows, 0)
+        for part, batch in batches if new_levels else ():
+            for index, levels in new_levels.items():
+                levels.update(encoder.find_unknown_levels(part.table, index, part.features[index], batch))
+                check_level_count(len(schema.categories[index]) + len(levels), labels[index])
+        categories = {i: merge_levels(levels, new_levels[i], labels[i]) for i, levels in schema.categories.items()}
+        model = self.model._replace(schema=replace(schema, categories=categories))
+        return replace(self, model=model, missing_fractions={})
+
     def drop_unlabelled_rows(self) -> Source:
-        """Drop the empty rows of text files, and the cells of grids that have no target."""
-        target = self.parts[0].target
-        if not target or isinstance(target.field, ExternalField):
+        """Drop the empty rows of text files, and the cells of grids that lack a target."""
+        if not self.has_target:
+            return self.drop_empty_rows()
+        if isinstance(self.parts[0].targets[0].field, ExternalField):
             return self
         if not any(part.table.is_target_optional for part in self.parts):
             return self.drop_empty_rows()
-        columns = Source(self.parts).iter_columns(_get_target, BLOCK_ROWS)
-        masks = (_find_present(values) for _, (values,) in columns)
+        batches = Source(self.parts).iter_columns(_get_targets, BLOCK_ROWS)
+        masks = (np.logical_and.reduce([_find_present(values) for values in columns]) for _, columns in batches)
         source = replace(self, selection=select_rows(masks, self.selection))
         if not source.n_rows:
             raise ValueError(f"{self.name}: the target {self.target_name!r} is missing in every row")
@@ -324,9 +376,9 @@ class Source:
         )
         return replace(self, selection=select_rows(masks, self.selection))
 
-    def build_external_column(self, vector: Any, role: str) -> Column:
-        """Convert one value for each row of this source to a column that covers all rows of its tables."""
-        table = build_vector_table(vector, role)
+    def build_external_columns(self, values: Any, role: str) -> tuple[Column, ...]:
+        """Convert values for each row of this source to columns that cover all rows of its tables."""
+        table = build_role_table(values, role)
         if table.n_rows != self.n_rows:
             raise ValueError(
                 f"Found input variables with inconsistent numbers of samples: [{self.n_rows}, {table.n_rows}] "
@@ -334,15 +386,15 @@ class Source:
             )
         if self.selection:
             latest_selected = np.maximum(np.cumsum(self.selection.get_mask(0, self.table_row_count)) - 1, 0)
-            table.fields, table.n_rows = [table.fields[0][latest_selected]], self.table_row_count
-        return table.find_readable_column(0)._replace(field=ExternalField(table))
+            table.fields, table.n_rows = [array[latest_selected] for array in table.fields], self.table_row_count
+        return list_external_columns(table)
 
     @property
     def default_chunk_rows(self) -> int:
         return max(1, min(BLOCK_ROWS, CHUNK_VALUES // self.n_features))
 
     def _iter_batches(
-        self, select_columns: ColumnSelector, rows: int, start: int, with_target: bool = False
+        self, select_columns: ColumnSelector, rows: int, start: int, with_non_features: bool = False
     ) -> Iterator[tuple[Part, Batch]]:
         if rows < 1 or start < 0:
             raise ValueError(f"Expected at least 1 row per chunk and a start of 0 or more; got {rows} and {start}")
@@ -351,7 +403,7 @@ class Source:
         position, part_start = self.row_number(start), 0
         for part in self.parts:
             if position < part_start + part.table.n_rows:
-                others = [column.field for column in (part.target, part.weight) if column and with_target]
+                others = get_fields(part.non_features) if with_non_features else []
                 fields = dict.fromkeys(get_fields(select_columns(part)) + others)
                 for row_count, batch in _iter_joined_batches(part, list(fields), rows, position, part_start):
                     if not self.selection:
@@ -366,17 +418,27 @@ class Source:
             yield part, [column.extract_values(batch) for column in select_columns(part)]
 
     @cached_property
-    def _target_type(self) -> ColumnType:
+    def _target_types(self) -> list[ColumnType]:
         """Text is parsed only in formats without types. Elsewhere it holds the user's labels."""
-        targets = [(part.table, part.target) for part in self.parts if part.target and part.target.is_text]
-        if not targets:
-            return ColumnType(kind=NUMBER)
+        types = [ColumnType(kind=NUMBER)] * len(self.parts[0].targets)
         has_text_labels = self.model and self.model.labels and isinstance(self.model.labels[0], str)
-        infer = not has_text_labels and not any(
-            table.has_types or target.is_categorical or isinstance(target.field, ExternalField)
-            for table, target in targets
+        infer_by_index: dict[int, bool] = {}
+        for part in self.parts:
+            for index, target in enumerate(part.targets):
+                if target.is_text:
+                    is_typed = part.table.has_types or target.is_categorical or isinstance(target.field, ExternalField)
+                    infer_by_index[index] = infer_by_index.get(index, not has_text_labels) and not is_typed
+        inferred = infer_column_types(
+            self, lambda part: [_get_targets(part)[index] for index in infer_by_index], list(infer_by_index.values())
         )
-        return infer_column_types(self, _get_target, [infer])[0]
+        for index, column_type in zip(infer_by_index, inferred, strict=True):
+            if self.target_names and column_type.levels is not None:
+                raise ValueError(
+                    f"{self.name}: the target {self.target_names[index]!r} holds text, such as "
+                    f"{sort_levels(column_type.levels)[:1]}; expected numbers"
+                )
+            types[index] = column_type
+        return types
 
     @cached_property
     def _label_encoder(self) -> CategoryEncoder | None:
@@ -384,18 +446,22 @@ class Source:
 
     @cached_property
     def _target_dtype(self) -> np.dtype:
-        dtypes = [np.float64 if part.target.is_text else part.target.dtype for part in self.parts if part.target]
+        targets = [target for part in self.parts for target in part.targets]
+        dtypes = {np.float64 if target.is_text or self.target_names else target.dtype for target in targets}
         return np.result_type(*(convert_to_numbers(np.empty(0, dtype)) for dtype in dtypes))
 
-    def _encode_target(self, part: Part, values: Values) -> np.ndarray:
+    def _encode_targets(self, part: Part, columns: list[Values]) -> np.ndarray:
         if self._label_encoder:
-            coded = convert_to_categories(values)
-            return coded.map_levels(self._label_encoder.find_codes(coded.levels), -1)
-        _, kind, style = self._target_type
-        y = parse_column(values, part.table, _get_target(part)[0], self.options, kind or NUMBER, style)
-        return np.ascontiguousarray(y, np.promote_types(y.dtype, self._target_dtype))
+            coded = convert_to_categories(columns[0])
+            return coded.map_levels(self._label_encoder.find_codes(coded.levels), -1)[:, None]
+        vectors = [
+            parse_column(values, part.table, column, self.options, kind or NUMBER, style)
+            for values, column, (_, kind, style) in zip(columns, part.targets, self._target_types, strict=True)
+        ]
+        return np.stack(vectors, axis=1, dtype=np.result_type(self._target_dtype, *vectors))
 
-    def _decode_target(self, y: np.ndarray) -> np.ndarray:
+    def _decode_targets(self, targets: np.ndarray) -> np.ndarray:
+        y = targets if self.target_names else targets[:, 0]
         if self.target_levels is None:
             return y
         return np.append(self.target_levels.astype(object), [None])[y] if (y < 0).any() else self.target_levels[y]
@@ -404,19 +470,16 @@ class Source:
         if groups is None:
             count = self.table_row_count
             return (np.arange(i, min(i + BLOCK_ROWS, count), dtype=np.uint64) for i in range(0, count, BLOCK_ROWS))
-        if isinstance(groups, str | int):
-            parts = select_named_columns(self.parts, [groups])
-        else:
-            column = self.build_external_column(groups, "groups")
-            parts = tuple(Part(part.table, (column,)) for part in self.parts)
-        return (hash_groups(values) for _, (values,) in Source(parts).iter_columns(lambda p: p.features, BLOCK_ROWS))
+        group = groups if isinstance(groups, str | int) else self.build_external_columns(groups, "groups")[0]
+        batches = replace(self.attach_groups(group), selection=None).iter_columns(_get_group, BLOCK_ROWS)
+        return (hash_groups(values) for _, (values,) in batches)
 
 
 def _iter_joined_batches(part: Part, fields: list, rows: int, start: int, offset: int) -> Iterator[tuple[int, Batch]]:
     """Yield the table's batches with the external fields added. The table begins at row `offset` of the source."""
     with ExitStack() as stack:
         readers = {
-            key: stack.enter_context(key.table.open_reader([key.table.columns[0].field]))
+            key: stack.enter_context(key.table.open_reader([key.field]))
             for key in fields
             if isinstance(key, ExternalField)
         }
@@ -427,8 +490,12 @@ def _iter_joined_batches(part: Part, fields: list, rows: int, start: int, offset
             start += row_count
 
 
-def _get_target(part: Part) -> list[Column]:
-    return [part.table.check_readable(part.target)] if part.target else []
+def _get_targets(part: Part) -> list[Column]:
+    return [part.table.check_readable(target) for target in part.targets]
+
+
+def _get_group(part: Part) -> list[Column]:
+    return [part.group] if part.group else []
 
 
 def _find_present(values: Values) -> np.ndarray:

@@ -103,6 +103,7 @@ class Table(ABC):
     has_types: bool = True  # False if the format stores every value as text
     decimal: str = "."  # of numbers that are stored as text
     empty_rows: np.ndarray = np.empty(0, np.int64)  # indices of rows that have no value in any column
+    is_readable_by_workers: bool = True  # False if loading its pickle would parse its file again
     is_target_optional: bool = False  # whether training skips rows with a missing target
     width_advice: str = ""  # ends the message about a wrong number of features
 

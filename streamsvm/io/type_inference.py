@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from streamsvm.io.categories import MAX_LEVELS, fold_spelling, normalize_category, sort_levels
+from streamsvm.io.categories import MAX_LEVELS, check_level_count, fold_spelling, normalize_category, sort_levels
 from streamsvm.io.options import ReadOptions
 from streamsvm.io.text_parsing import CURRENCY_SYMBOLS, STYLES, parse_text
 from streamsvm.io.values import TEXT, Values, convert_to_codes, convert_to_numbers
@@ -101,11 +101,7 @@ class ColumnProfile:
                 self._check_not_malformed(get_row_number)
             elif column_type := self._select_candidate():
                 return column_type
-        if len(self._levels) > MAX_LEVELS:
-            raise ValueError(
-                f"{self._label} has more than {MAX_LEVELS:,} different values, the limit for categories. "
-                "If it is an id or free text, omit it with open_source(..., exclude=[...])"
-            )
+        check_level_count(len(self._levels), self._label)
         if self._infer and not self._has_types and len(self._levels) <= _MAX_LEVELS_FOR_SPELLING_CHECK:
             self._check_spellings()
         return ColumnType(tuple(self._levels))

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from streamsvm.execution.source_passes import SourceReader
+from streamsvm.execution.source_passes import SourceReader, count_input_columns
 from streamsvm.io import Chunk, Source
-from streamsvm.io.joined_source import count_input_columns, get_target_names, split_groups
+from streamsvm.preprocessing.row_encoder import get_target_values
 
 MAX_CLASSES = 2_000
 MAX_FEATURES = 10_000
@@ -25,7 +25,7 @@ _MIN_CLASS_SAMPLE_ROWS = 256
 class DataProfile:
     data_hash: str
     chunk_hashes: dict[int, bytes]  # by first row
-    sample: Chunk  # in random order, weights included, with none of 0; see `split_groups`
+    sample: Chunk  # in random order, weights included, with none of 0
     weighted_row_count: int  # rows of positive weight
     missing_fractions: np.ndarray  # of each feature
     labels: np.ndarray  # sorted, as the source's blocks give them; empty for regression
@@ -40,7 +40,7 @@ class DataProfile:
         return self.missing_fractions > 0
 
     def without_sample(self) -> DataProfile:
-        return replace(self, sample=Chunk(np.empty((0, 0)), None, None))
+        return replace(self, sample=Chunk(np.empty((0, 0)), np.empty((0, 0))))
 
 
 class _ChunkSummary(NamedTuple):
@@ -76,10 +76,6 @@ def _combine_hashes(source: Source, target_dtype: np.dtype, chunk_hashes: list[b
     return xxhash.xxh3_128_hexdigest(json.dumps(description, default=str).encode() + b"".join(chunk_hashes))
 
 
-def _get_target(chunk: Chunk) -> np.ndarray:
-    return np.asarray(split_groups(chunk)[0].y)
-
-
 def _find_sample_range(sampled_rows: np.ndarray, first_row: int, row_count: int) -> slice:
     return slice(*np.searchsorted(sampled_rows, [first_row, first_row + row_count]))
 
@@ -88,16 +84,15 @@ def _summarize_chunk(
     source: Source, is_classification: bool, sampled_rows: np.ndarray, first_row: int, chunk: Chunk
 ) -> tuple[_ChunkSummary, Chunk]:
     """Return the chunk's summary, and those of the sorted `sampled_rows` that it holds."""
-    X, y, weights = ungrouped = split_groups(chunk)[0]
-    assert y is not None and chunk.y is not None
+    X, y, weights = chunk.features, get_target_values(chunk), chunk.weights
     missing_counts = _count_missing_values(source, first_row, X)
-    check_target(source, first_row, ungrouped, is_classification)
+    check_target(source, first_row, chunk, is_classification)
     values = y if weights is None else y[weights > 0]
     has_range = len(values) and not is_classification
     first_weighted = np.arange(1) if weights is None else np.flatnonzero(weights)[:1]
     sampled = sampled_rows[_find_sample_range(sampled_rows, first_row, len(y))] - first_row
     first_weighted_row, sample = (
-        Chunk(X.take(rows, axis=0), chunk.y[rows], np.ones(len(rows)) if weights is None else weights[rows])
+        chunk.select_rows(rows)._replace(weights=np.ones(len(rows)) if weights is None else weights[rows])
         for rows in (first_weighted, sampled)
     )
     summary = _ChunkSummary(
@@ -117,7 +112,7 @@ def profile_data(reader: SourceReader, is_classification: bool, seed: int) -> Da
     source = reader.source
     sample_size = min(source.n_rows, _MAX_SAMPLE_ROWS, SAMPLE_BYTES // (8 * count_input_columns(source)))
     summaries, sample = _read_summaries(reader, is_classification, sample_size, seed)
-    assert sample.y is not None and sample.sample_weight is not None
+    assert sample.weights is not None
     label_weights, label_counts = Counter[Any](), Counter[Any]()
     for summary in summaries:
         label_weights.update(dict(zip(summary.labels.tolist(), summary.label_weights.tolist(), strict=True)))
@@ -127,9 +122,9 @@ def profile_data(reader: SourceReader, is_classification: bool, seed: int) -> Da
         raise ValueError(f"{source.name}: every sample weight is zero. At least one must be positive.")
     if is_classification and len(+label_counts) < 2 and not source.model:  # an update may have one
         raise ValueError(f"{source.name}: the target has only one class, and a classifier needs at least two.")
-    target_dtype, labels = _get_target(sample).dtype, sorted(label_weights)
-    if not (has_weight := sample.sample_weight > 0).all():
-        sample = Chunk(sample.X[has_weight], sample.y[has_weight], sample.sample_weight[has_weight])
+    target_dtype, labels = get_target_values(sample).dtype, sorted(label_weights)
+    if not (has_weight := sample.weights > 0).all():
+        sample = sample.select_rows(has_weight)
     if sample_size < source.n_rows and is_classification:
         sample = _add_rare_classes(reader, summaries, sample, +label_counts, sample_size, seed)
     missing_counts = sum((summary.missing_counts for summary in summaries), np.zeros(source.n_features, np.int64))
@@ -137,7 +132,7 @@ def profile_data(reader: SourceReader, is_classification: bool, seed: int) -> Da
     return DataProfile(
         _combine_hashes(source, target_dtype, chunk_hashes),
         dict(zip(reader.first_rows, chunk_hashes, strict=True)),
-        sample if len(sample.X) else first_row._replace(X=first_row.X.astype(np.float64)),
+        sample if sample.row_count else first_row._replace(features=first_row.features.astype(np.float64)),
         sum(summary.weighted_row_count for summary in summaries),
         np.divide(missing_counts, source.n_rows),
         np.array(labels, target_dtype),
@@ -167,9 +162,9 @@ def _read_summaries(
             raise ValueError(f"{source.name}: the target has more than {MAX_CLASSES:,} classes, which is the limit.")
         if not arrays:
             arrays.append(np.empty((sample_size, source.n_features)))
-            arrays.extend([np.empty((sample_size, *pieces.y.shape[1:]), pieces.y.dtype), np.empty(sample_size)])
+            arrays.extend(np.empty((sample_size, *p.shape[1:]), p.dtype) for p in pieces[1:] if p is not None)
         destinations = sample_indices[_find_sample_range(sampled_rows, first_row, reader.first_rows.step)]
-        for array, piece in zip(arrays, pieces, strict=True):
+        for array, piece in zip(arrays, pieces, strict=False):
             array[destinations] = piece
 
     source.schema, source.target_levels  # noqa: B018 - inferred once, before the source is copied to workers
@@ -181,14 +176,14 @@ def _sample_classes(
     strides: dict[Any, int], preceding_counts: dict[int, dict], first_row: int, chunk: Chunk
 ) -> dict[Any, tuple]:
     """Take every `strides[label]`-th row of each label, counted from the start of the source."""
-    (X, records, weights), y = chunk, _get_target(chunk)
-    assert records is not None
+    weights, y = chunk.weights, get_target_values(chunk)
     weights, parts = np.ones(len(y)) if weights is None else weights, {}
     candidates = np.flatnonzero(np.isin(y, list(strides)) & (weights > 0))
     for label in np.unique(y[candidates]).tolist():
         first_index = -preceding_counts[first_row].get(label, 0) % strides[label]
         rows = candidates[y[candidates] == label][first_index :: strides[label]]
-        parts[label] = X[rows], records[rows], weights[rows] * strides[label]
+        selected = chunk.select_rows(rows)._replace(weights=weights[rows] * strides[label])
+        parts[label] = tuple(array for array in selected if array is not None)
     return parts
 
 
@@ -196,9 +191,11 @@ def _add_rare_classes(
     reader: SourceReader, summaries: list[_ChunkSummary], sample: Chunk, counts: Counter, sampled_count: int, seed: int
 ) -> Chunk:
     """Sample the classes that have too few rows in `sample` again, evenly and more densely, in a second pass."""
-    assert sample.y is not None and sample.sample_weight is not None
+    assert sample.weights is not None
     quota = min(_MIN_CLASS_SAMPLE_ROWS, max(sampled_count // (4 * len(counts)), 1))
-    sampled = dict(zip(*(array.tolist() for array in np.unique(_get_target(sample), return_counts=True)), strict=True))
+    sampled = dict(
+        zip(*(array.tolist() for array in np.unique(get_target_values(sample), return_counts=True)), strict=True)
+    )
     strides = {
         label: -(-count // quota) for label, count in counts.items() if 2 * sampled.get(label, 0) < min(quota, count)
     }
@@ -216,8 +213,8 @@ def _add_rare_classes(
     added = [np.concatenate(arrays) for arrays in zip(*(part for _, part in parts), strict=True)]
     added[2] *= sampled_count / reader.source.n_rows
     # The new rows replace those classes' sampled rows and then random ones, so no copy is needed.
-    is_common = ~np.isin(_get_target(sample), list(strides))
-    arrays = sample.X, sample.y, sample.sample_weight
+    is_common = ~np.isin(get_target_values(sample), list(strides))
+    arrays = [array for array in sample if array is not None]
     if len(added[0]) >= len(is_common):
         return Chunk(*(np.concatenate([old[is_common], new]) for old, new in zip(arrays, added, strict=True)))
     destinations = np.lexsort((np.random.default_rng(seed).random(len(is_common)), is_common))[: len(added[0])]
@@ -237,21 +234,22 @@ def _count_missing_values(source: Source, start: int, X: np.ndarray) -> np.ndarr
 
 
 def check_target(source: Source, start: int, chunk: Chunk, is_classification: bool) -> None:
-    assert chunk.y is not None
-    names = get_target_names(source) if chunk.y.ndim > 1 else [source.target_name]
-    for name, y in zip(names, chunk.y.reshape(len(chunk.y), len(names)).T, strict=True):
-        _check_target_column(source, start, chunk._replace(y=y), name, is_classification)
+    for name, y in zip(source.target_names or [source.target_name], chunk.targets.T, strict=False):
+        _check_target_column(source, start, y, chunk.weights, name, is_classification)
+    if not source.has_target:
+        _check_target_column(source, start, get_target_values(chunk), chunk.weights, None, is_classification)
 
 
-def _check_target_column(source: Source, start: int, chunk: Chunk, name: str | None, is_classification: bool) -> None:
+def _check_target_column(
+    source: Source, start: int, y: np.ndarray, weights: np.ndarray | None, name: str | None, is_classification: bool
+) -> None:
     def raise_if_any(is_invalid: np.ndarray, problem: str, advice: str, prefix: str = "") -> None:
         if is_invalid.any():
             row = source.row_number(start + int(np.argmax(is_invalid)))
             raise ValueError(f"{prefix}{source.name}: {problem} in row {row}. {advice}")
 
-    y, target = chunk.y, f"the target {name!r}"
-    assert y is not None
-    is_counted = True if chunk.sample_weight is None else chunk.sample_weight != 0
+    target = f"the target {name!r}"
+    is_counted = True if weights is None else weights != 0
     if source.target_levels is not None:
         if not is_classification:
             raise ValueError(f"{source.name}: {target} holds text, such as {source.target_levels[0]!s}. Use StreamSVC.")
@@ -269,7 +267,7 @@ def _check_target_column(source: Source, start: int, chunk: Chunk, name: str | N
                 advice,
                 "Unknown label type: continuous. ",
             )
-    if (weights := chunk.sample_weight) is not None:
+    if weights is not None:
         raise_if_any(weights < 0, "sample_weight is negative", "Negative values are not allowed.")
         raise_if_any(~np.isfinite(weights), "sample_weight is NaN or infinity", "Give such rows a weight of 0.")
 

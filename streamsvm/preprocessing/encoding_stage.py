@@ -11,8 +11,6 @@ from streamsvm._utils.rows import FOLD, compute_class_medians, get_features
 from streamsvm._utils.sorting import find_distinct_hashes
 from streamsvm._utils.threads import open_thread_map
 from streamsvm.config import FitConfig
-from streamsvm.io import Chunk
-from streamsvm.io.joined_source import split_groups
 from streamsvm.model.kernels import KERNELS
 from streamsvm.model.schema import Schema
 from streamsvm.partitioning.growing import SplitConfig
@@ -29,7 +27,7 @@ from streamsvm.preprocessing.feature_encoding import (
 from streamsvm.preprocessing.folds import NO_GROUP_FOLDS, RowGrouper, assign_folds, fit_group_folds, fit_row_grouper
 from streamsvm.preprocessing.loss_selection import has_gross_outliers, has_noise_without_mean
 from streamsvm.preprocessing.metric_learning import train_metric
-from streamsvm.preprocessing.row_encoder import RowEncoder
+from streamsvm.preprocessing.row_encoder import RowEncoder, get_target_values
 from streamsvm.preprocessing.target_scaling import compute_principal_axes, fit_target_scales
 from streamsvm.svm.losses import ROBUST_LOSS_NAME, find_loss
 
@@ -49,9 +47,8 @@ class Encoding(NamedTuple):
 def fit_encoding(
     schema: Schema, profile: DataProfile, config: FitConfig, classes: np.ndarray | None, thread_count: int = 1
 ) -> Encoding:
-    grouped_y, (sample, group_hashes) = profile.sample.y, split_groups(profile.sample)
-    (X, y, weights), profile = sample, replace(profile, sample=sample)
-    assert y is not None and weights is not None and grouped_y is not None
+    (X, _, weights, group_hashes), y = profile.sample, get_target_values(profile.sample)
+    assert weights is not None
     group_folds = NO_GROUP_FOLDS if group_hashes is None else fit_group_folds(group_hashes)
     sample_folds = None if group_hashes is None else group_folds.assign_folds(group_hashes)
     weight_unit = float(np.ldexp(0.5, np.frexp(profile.largest_weight)[1]))  # dividing by it rounds nothing
@@ -98,7 +95,7 @@ def fit_encoding(
     rng, row_limit = np.random.default_rng(config.seed), min(_MAX_METRIC_ROWS, _MAX_METRIC_VALUES // row_encoder.width)
     row_limit = min(row_limit, 2 * config.effort.metric_steps * config.effort.metric_batch_rows)  # what all steps draw
     chosen = np.argsort(rng.exponential(size=len(priorities)) / priorities)[: row_limit * 5 // 4]
-    rows = row_encoder(Chunk(X[groups.rows[chosen]], grouped_y[groups.rows[chosen]], None))
+    rows = row_encoder(profile.sample.select_rows(groups.rows[chosen])._replace(weights=None))
     inverse_spreads = 1 / compute_spreads(get_features(rows[:4096], config.target_count))
     loss = find_loss(_select_loss(rows, inverse_spreads, profile, config), classes is not None)
     if config.scaling != "learned" or not is_stationary:
@@ -125,8 +122,7 @@ def _group_sample(
     profile: DataProfile, weights: np.ndarray, grouper: RowGrouper, sample_folds: np.ndarray | None
 ) -> tuple[GroupedSample, csr_array, np.ndarray]:
     """Merge each group of duplicates. Also return its mean response, and its priority for training the metric."""
-    X, y, _ = profile.sample
-    assert y is not None
+    X, y = profile.sample.features, get_target_values(profile.sample)
     hashes = grouper.hash_groups(X)
     folds = assign_folds(hashes) if sample_folds is None else sample_folds
     keys = hashes if sample_folds is None else hashes ^ folds  # duplicates in different folds stay apart
@@ -176,7 +172,7 @@ def _make_response_codes(column_count: int, is_classification: bool, rng: np.ran
 def _select_loss(rows: np.ndarray, inverse_spreads: np.ndarray, profile: DataProfile, config: FitConfig) -> str:
     if not config.selects_loss:
         return config.loss.name
-    y = np.asarray(profile.sample.y, np.float64)
+    y = np.asarray(get_target_values(profile.sample), np.float64)
     is_heavy_tailed = has_gross_outliers(y, profile.target_range, profile.weighted_row_count) or has_noise_without_mean(
         rows, SplitConfig(False, False, inverse_spreads), config.seed
     )

@@ -14,6 +14,7 @@ from streamsvm._utils.progress import create_progress_bar
 from streamsvm._utils.rows import N_FOLDS
 from streamsvm.io import Source
 from streamsvm.model.projection import assign_sparse_folds
+from streamsvm.preprocessing.row_encoder import get_target_values
 
 _MAX_NEWTON_STEPS = 5
 _MAX_GRADIENT_STEPS = 5  # of the conjugate gradient method, each a pass over the source
@@ -88,13 +89,13 @@ class LinearProblem:
         index_by_column = np.full(self.source.n_features, -1, np.int32)
         index_by_column[self.columns] = np.arange(len(self.columns))
         for chunk in self.source.iter_sparse_blocks(self.source.n_rows):
-            X: Any = chunk.X
-            assert chunk.y is not None
+            X: Any = chunk.features
+            y = get_target_values(chunk)
             indices = index_by_column[X.indices]
             _accumulate_rows(
                 (X.indptr, indices, np.clip(X.data * self.column_factors[indices], -1e6, 1e6)),
-                np.ascontiguousarray(self.encode_targets(chunk.y)[:, scores]),
-                (np.ones(len(chunk.y)) if chunk.sample_weight is None else chunk.sample_weight) / self.weight_unit,
+                np.ascontiguousarray(self.encode_targets(y)[:, scores]),
+                (np.ones(len(y)) if chunk.weights is None else chunk.weights) / self.weight_unit,
                 assign_sparse_folds(X, self.seed),
                 self.is_classification,
                 direction is None,

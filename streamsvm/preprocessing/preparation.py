@@ -6,7 +6,6 @@ import numpy as np
 
 from streamsvm._utils.rows import WEIGHT, deduplicate_and_shuffle_rows, get_features
 from streamsvm.config import FitConfig, get_initial_region_config
-from streamsvm.io.source import slice_chunk
 from streamsvm.model.boxes import make_boxes, make_empty_boxes
 from streamsvm.model.encoder import MAX_ENCODED_VALUE, NUMBER, WARPED_NUMBER, Encoder
 from streamsvm.model.schema import Schema
@@ -47,7 +46,7 @@ def prepare_partitioning(
     # The top of the tree needs few rows for each bucket, unless a parameter depends on all of the sample.
     needs_all = config.boxes or config.has_scale_gamma or not row_encoder.class_weights.all()
     rows = slice(None if needs_all else max(_MIN_SAMPLE_ROWS, profile.weighted_row_count // _ROWS_PER_SAMPLE_ROW))
-    sample = row_encoder(slice_chunk(profile.sample, rows))
+    sample = row_encoder(profile.sample.select_rows(rows))
     if not sample[:, WEIGHT].all():
         sample = sample[sample[:, WEIGHT] > 0]
     if not len(sample):
@@ -90,9 +89,9 @@ def _encode_validation_rows(profile: DataProfile, row_encoder: RowEncoder, mean_
     """Scale the weights to the training rows' `mean_weight`, as the base model's sample holds both."""
     if (chunk := profile.validation_sample) is None:
         return None
-    assert chunk.sample_weight is not None
-    weights = chunk.sample_weight / chunk.sample_weight.max() * row_encoder.weight_unit
-    rows = row_encoder.encode_validation_rows(chunk._replace(sample_weight=weights))
+    assert chunk.weights is not None
+    weights = chunk.weights / chunk.weights.max() * row_encoder.weight_unit
+    rows = row_encoder.encode_validation_rows(chunk._replace(weights=weights))
     if not len(rows := rows[rows[:, WEIGHT] > 0]):
         raise ValueError("class_weight gives every row of X_val a weight of zero")
     rows[:, WEIGHT] *= mean_weight / rows[:, WEIGHT].mean(dtype=np.float64)
@@ -114,10 +113,10 @@ def _compute_scale_gamma(sample: np.ndarray, encoding: Encoding, config: FitConf
 
 def _compute_one_class_cost(profile: DataProfile, config: FitConfig) -> float:
     """Return the one-class SVM's 1 / (ν · total weight), for the rows of a full region."""
-    assert profile.sample.sample_weight is not None
+    assert profile.sample.weights is not None
     region_size, overlap = get_initial_region_config(config)
     row_count = min(profile.weighted_row_count, region_size * (1 + overlap))
-    return float(np.float32(1 / (config.levels[0] * row_count * profile.sample.sample_weight.mean())))
+    return float(np.float32(1 / (config.levels[0] * row_count * profile.sample.weights.mean())))
 
 
 def _encode_boxes(config: FitConfig, schema: Schema, encoder: Encoder, features: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from scipy.sparse import csr_array, vstack
 from streamsvm._utils.progress import create_progress_bar
 from streamsvm.io import Source
 from streamsvm.preprocessing.data_profile import check_target
+from streamsvm.preprocessing.row_encoder import get_target_values
 
 MAX_SAMPLE_VALUES = 1 << 21
 _ROW_OVERHEAD_VALUES = 8  # for a row's target, weight and scores
@@ -39,14 +40,14 @@ def profile_sparse_rows(source: Source, is_classification: bool, seed: int, verb
     with create_progress_bar("Sampling sparse rows", source.n_rows, verbose) as bar:
         for chunk in source.iter_sparse_blocks(source.n_rows):
             check_target(source, first_row, chunk, is_classification)
-            X: Any = chunk.X
-            assert chunk.y is not None
+            X: Any = chunk.features
+            y = get_target_values(chunk)
             priorities = rng.random(row_count := X.shape[0])
-            weights = np.ones(row_count) if chunk.sample_weight is None else chunk.sample_weight
-            for digest, array in zip(digests, (np.diff(X.indptr), X.indices, X.data, chunk.y, weights), strict=True):
+            weights = np.ones(row_count) if chunk.weights is None else chunk.weights
+            for digest, array in zip(digests, (np.diff(X.indptr), X.indices, X.data, y, weights), strict=True):
                 digest.update(array.data)
             rows = np.flatnonzero((priorities < threshold) & (weights > 0))
-            pieces.append(SparseSample(X[rows], chunk.y[rows], weights[rows], priorities[rows]))
+            pieces.append(SparseSample(X[rows], y[rows], weights[rows], priorities[rows]))
             pending_count += pieces[-1].X.nnz + _ROW_OVERHEAD_VALUES * len(rows)
             if pending_count > MAX_SAMPLE_VALUES // 4:
                 threshold, pending_count = min(threshold, _merge_pieces(pieces)), 0

@@ -7,7 +7,7 @@ import xxhash
 
 from streamsvm._utils.metrics import check_known_labels
 from streamsvm.execution.source_passes import SourceReader
-from streamsvm.io import Chunk, Source
+from streamsvm.io import Source
 from streamsvm.preprocessing.data_profile import DataProfile, get_classes, profile_data
 from streamsvm.svm.losses import Loss
 
@@ -27,9 +27,10 @@ def profile_validation_rows(reader: SourceReader, loss: Loss, seed: int) -> Data
             f"X_val has {profile.weighted_row_count} rows of positive weight; "
             f"at least {MIN_VALIDATION_SAMPLE_ROWS} are required"
         )
-    assert profile.sample.y is not None
-    row_count = min(_MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // (reader.source.n_features + profile.sample.y[:1].size))
-    return replace(profile, sample=Chunk(*(np.array(np.asarray(array)[:row_count]) for array in profile.sample)))
+    row_count = min(
+        _MAX_SAMPLE_ROWS, _MAX_SAMPLE_VALUES // (reader.source.n_features + profile.sample.targets[:1].size)
+    )
+    return replace(profile, sample=profile.sample.select_rows(np.arange(min(row_count, profile.sample.row_count))))
 
 
 def attach_validation_sample(
@@ -37,14 +38,13 @@ def attach_validation_sample(
 ) -> DataProfile:
     """Return `profile` with the sample, coded with the training labels, and with a hash that covers both sources."""
     sample, classes = validation_profile.sample, get_classes(source, profile)
-    assert sample.y is not None
     if classes is not None:
         levels = validation_source.target_levels
-        labels = sample.y if levels is None else levels[sample.y]
+        labels = sample.targets if levels is None else levels[sample.targets]
         try:
-            check_known_labels(labels, classes)
+            check_known_labels(labels[:, 0], classes)
         except ValueError as error:
             raise ValueError(f"Invalid y_val: {error}") from None
-        sample = sample._replace(y=profile.labels[np.searchsorted(classes, labels)])
+        sample = sample._replace(targets=profile.labels[np.searchsorted(classes, labels)])
     data_hash = xxhash.xxh3_128_hexdigest((profile.data_hash + validation_profile.data_hash).encode())
     return replace(profile, data_hash=data_hash, validation_sample=sample)

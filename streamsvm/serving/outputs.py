@@ -136,7 +136,7 @@ def _predict_blocks(
     resumed_record_count = len(records)
 
     def iter_blocks(first_row: int) -> Iterator[tuple[BlockKey, np.ndarray]]:
-        for X, _, _ in source.iter_blocks(rows, first_row):
+        for X, *_ in source.iter_blocks(rows, first_row):
             yield BlockKey(first_row, len(X), _hash_features(fingerprint, [X])), X
             first_row += len(X)
 
@@ -162,7 +162,7 @@ def _iter_reusable_records(
 ) -> Iterator[tuple[Record, int]]:
     """Yield the consecutive blocks from row 0 that this model predicted from these features."""
     latest, start = {record.key: record for record in journal.records()}, 0
-    with closing(chunk.X for chunk in source.iter_blocks(rows)) as blocks:
+    with closing(chunk.features for chunk in source.iter_blocks(rows)) as blocks:
         features = RowStream(blocks)
         while record := latest.get(start):
             block_size, expected = BLOCK_HEADER.unpack(journal.read(record.offset, BLOCK_HEADER.size))

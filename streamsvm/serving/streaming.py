@@ -46,5 +46,5 @@ def iter_inferences(
 ) -> Iterator[tuple[Chunk, np.ndarray]]:
     first_row = 0
     for chunk in source.iter_blocks(compute_block_row_count(model)):
-        yield chunk, infer_in_threads(infer, encode_block(model, source, first_row, chunk.X), n_threads)
-        first_row += len(chunk.X)
+        yield chunk, infer_in_threads(infer, encode_block(model, source, first_row, chunk.features), n_threads)
+        first_row += chunk.row_count

@@ -12,7 +12,6 @@ from streamsvm.execution.work_directory import (
     RecordStore,
 )
 from streamsvm.io import Source
-from streamsvm.io.joined_source import get_target_names
 from streamsvm.model.fitted_model import Model, Provenance
 from streamsvm.model.predictor import Predictor
 from streamsvm.model.region_buffer import collect_region_buffer
@@ -76,7 +75,7 @@ def assemble_model(
         probes=preprocessed.probes,
         provenance=Provenance(*provenance_fields, __version__, *tuning_result.region_config),
         validation_score=tuning_result.calibration.validation_score,
-        target_names=get_target_names(source),
+        target_names=source.target_names,
         target_scales=row_encoder.target_scales,
     )
     if preprocessed.validation_rows is None:

@@ -35,7 +35,6 @@ from streamsvm.execution.work_directory import (
     resolve_work_directory,
 )
 from streamsvm.io import Schema, Source
-from streamsvm.io.joined_source import JoinedSource
 from streamsvm.model.combination import count_outputs
 from streamsvm.model.fitted_model import Model
 from streamsvm.partitioning.overlap import PartitionedRows
@@ -64,11 +63,6 @@ def fit_model(
     create_work_directory(resources.work_dir)
     with handle_sigterm(), single_blas_thread:
         source = project_wide_source(source, config, resources)
-    if source.training_projection and isinstance(source, JoinedSource):  # its linear scores have folds of their own
-        raise ValueError(
-            f"{source.name} is wide and sparse, which supports neither groups nor several targets. Pass the held-out "
-            "groups as X_val, fit a model for each target, or reduce the columns first, such as with TruncatedSVD."
-        )
     if source.training_projection and validation_source is not None and (inputs := validation_source.model):
         validation_source = replace(validation_source, model=inputs._replace(projected_schema=source.schema))
     _check_resource_limits(source, config, resources)

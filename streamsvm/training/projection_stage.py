@@ -40,6 +40,11 @@ def project_wide_source(source: Source, config: FitConfig, resources: Resources)
         and nonzero_count >= MIN_UNPROJECTED_DENSITY * source.n_rows * source.n_features
     ):
         return source
+    if source.has_groups or source.target_names:  # the linear scores have folds of their own
+        raise ValueError(
+            f"{source.name} is wide and sparse, which supports neither groups nor several targets. Pass the held-out "
+            "groups as X_val, fit a model for each target, or reduce the columns first, such as with TruncatedSVD."
+        )
     if not len(sample.y):
         raise ValueError(f"{source.name}: every sample weight is zero. At least one must be positive.")
     digest = compute_digest(json.dumps([data_hash, is_classification, config.seed, __version__]))

@@ -10,12 +10,11 @@ from streamsvm.config import FitConfig, Resources, get_initial_region_config
 from streamsvm.execution.checkpoints import compute_digest
 from streamsvm.execution.memory_plan import MemoryPlan, Workload, plan_memory
 from streamsvm.execution.pool import handle_sigterm, scope_kernel_cache, single_blas_thread
-from streamsvm.execution.source_passes import SourceReader, compute_chunk_row_count
+from streamsvm.execution.source_passes import SourceReader, compute_chunk_row_count, count_input_columns
 from streamsvm.execution.stage_timing import log_stage_time
 from streamsvm.execution.task_runner import TaskRunner
 from streamsvm.execution.work_directory import Records, RecordStore, open_checkpoint_store, resolve_work_directory
 from streamsvm.io import Source
-from streamsvm.io.joined_source import count_input_columns
 from streamsvm.model.fitted_model import Model
 from streamsvm.model.predictor import Predictor
 from streamsvm.partitioning.overlap import PartitionedRows
@@ -143,7 +142,7 @@ def _adapt_state(model: Model, state: RefitState, source: Source, profile: DataP
     preprocessed = state.preprocessed
     preprocessed.task.loss.check_target_range(profile.target_range[0], np.inf)  # a batch of zeros is valid
     warn_about_unknown_values(model, source, profile)
-    features = extend_warps(preprocessed.row_encoder.features, model, source, profile.sample.X, is_retuned)
+    features = extend_warps(preprocessed.row_encoder.features, model, source, profile.sample.features, is_retuned)
     if model.schema.projection is not None:
         warn_caller(
             "partial_fit keeps the projection of the sparse columns, so it learns no effect of a column that was "

@@ -32,9 +32,8 @@ class _RelabellingEncoder(RowEncoder):
     training_labels: np.ndarray  # the entry of `labels` for each of `source_labels`
 
     def __call__(self, chunk: Chunk) -> np.ndarray:
-        assert chunk.y is not None
-        indices = np.searchsorted(self.source_labels, chunk.y).clip(max=len(self.source_labels) - 1)
-        return super().__call__(chunk._replace(y=self.training_labels[indices]))
+        indices = np.searchsorted(self.source_labels, chunk.targets).clip(max=len(self.source_labels) - 1)
+        return super().__call__(chunk._replace(targets=self.training_labels[indices]))
 
 
 def map_labels(row_encoder: RowEncoder, model: Model, source: Source, profile: DataProfile) -> RowEncoder:

@@ -82,8 +82,8 @@ def test_training_scores_do_not_reveal_the_targets_of_duplicate_rows(sample_valu
     source = convert_to_source(sparse.vstack([X_TRAIN, X_TRAIN]), y, need_target=True)
     projection = fit_projection(source, profile_sparse_rows(source, True, 0, False).sample, True, 0, False)
     (chunk,) = source.iter_sparse_blocks(3000)
-    assert abs(np.corrcoef(projection.project_rows(chunk.X)[:, 0], y)[0, 1]) < 0.08
-    assert np.corrcoef(projection.projection.project_rows(chunk.X)[:, 0], y)[0, 1] > 0.15
+    assert abs(np.corrcoef(projection.project_rows(chunk.features)[:, 0], y)[0, 1]) < 0.08
+    assert np.corrcoef(projection.projection.project_rows(chunk.features)[:, 0], y)[0, 1] > 0.15
 
 
 def test_projection_is_the_stated_product(classifier):

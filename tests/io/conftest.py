@@ -7,7 +7,9 @@ from streamsvm.io import ModelInputs, convert_to_source
 @pytest.fixture
 def read_matrix():
     """Read all features of a source, in chunks whose size aligns with no storage chunk."""
-    return lambda source, rows=97, start=0: np.concatenate([chunk.X for chunk in source.iter_blocks(rows, start)])
+    return lambda source, rows=97, start=0: np.concatenate(
+        [chunk.features for chunk in source.iter_blocks(rows, start)]
+    )
 
 
 @pytest.fixture

@@ -32,8 +32,8 @@ def test_importing_loads_no_heavy_library():
 def test_float32_is_used_only_where_lossless(stored_dtype, expected_dtype):
     X = np.arange(6).reshape(3, 2).astype(stored_dtype)
     (chunk,) = open_source(X).iter_blocks(3)
-    assert chunk.X.dtype == expected_dtype
-    assert np.shares_memory(chunk.X, X) == (stored_dtype == expected_dtype)
+    assert chunk.features.dtype == expected_dtype
+    assert np.shares_memory(chunk.features, X) == (stored_dtype == expected_dtype)
 
 
 @pytest.mark.parametrize("library", [pd, pl])
@@ -43,7 +43,7 @@ def test_frames(library, read_matrix):
     source = convert_to_source(frame, library.Series(["x", None, "w"]), need_target=True)
     assert source.schema == Schema(4, ("n", "text", "day", "ok"), {1: ("a", "b")})
     assert_array_equal(read_matrix(source), [[1, 1, 86400, 1], [NAN] * 4, [3, 0, 0, 0]])
-    assert next(source.iter_blocks(3)).y.tolist() == [1, -1, 0]
+    assert next(source.iter_blocks(3)).targets.tolist() == [[1], [-1], [0]]
     assert source.read_y().tolist() == ["x", None, "w"]
 
 
@@ -100,7 +100,7 @@ def test_an_id_is_rejected_as_a_category():
         (np.ones((3, 1)), [1, 2], "inconsistent numbers"),
         (np.ones(3), [1, 2, 3], "Expected 2D"),
         (np.ones((0, 2)), [], "0 sample"),
-        (np.ones((2, 1)), np.ones((2, 2)), "1d array"),
+        (np.ones((2, 1)), np.ones((2, 2, 2)), "1d array"),
         (np.ones((2, 1)), None, "requires y"),
     ],
 )
@@ -136,7 +136,7 @@ def test_a_glob_joins_files_in_natural_order_by_column_name(tmp_path, read_matri
     pd.DataFrame({"y": [3.5], "t": ["y"], "a": [3]}).to_csv(tmp_path / "part10.csv", index=False)
     source = open_source(tmp_path / "part*", sample_weight=[4, 5, 6])
     assert_array_equal(read_matrix(source, start=1), [[2, 0], [3, 1]])
-    assert [(*chunk.y, *chunk.sample_weight) for chunk in source.iter_blocks(1)] == [(1, 4), (2, 5), (3.5, 6)]
+    assert [(*chunk.targets[0], *chunk.weights) for chunk in source.iter_blocks(1)] == [(1, 4), (2, 5), (3.5, 6)]
     (tmp_path / "part11.csv").write_text("a,other,y\n1,2,3\n")
     with pytest.raises(ValueError, match="different columns"):
         open_source(tmp_path / "part*")

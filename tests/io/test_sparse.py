@@ -41,7 +41,7 @@ def test_anndata_columns_are_selected_and_matched_by_name(write_anndata, read_ma
 def test_batches_are_bounded_by_their_stored_values(write_anndata, monkeypatch):
     monkeypatch.setattr("streamsvm.io.sparse.MAX_BATCH_VALUES", 50)
     for data in MATRIX, write_anndata(MATRIX):
-        blocks = [chunk.X for chunk in open_source(data).iter_sparse_blocks(300)]
+        blocks = [chunk.features for chunk in open_source(data).iter_sparse_blocks(300)]
         assert max(block.nnz for block in blocks) <= 50 + 7
         assert_array_equal(sparse.vstack(blocks).toarray(), MATRIX.toarray())
 
