@@ -93,7 +93,7 @@ def write_thesis_data(path: str | os.PathLike, n_rows: int, random_state: int | 
     """
     with replace_file_atomically(path) as temporary_path:
         require_space(temporary_path.parent, 4 * n_rows * (N_THESIS_FEATURES + 1))
-        with h5py.File(temporary_path, "w") as file:
+        with h5py.File(temporary_path, "w", locking=False) as file:
             X = file.create_dataset("X", (n_rows, N_THESIS_FEATURES), np.float32)
             y = file.create_dataset("y", (n_rows,), np.float32)
             _fill_thesis_data(X, y, random_state, noise)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,21 +10,20 @@ from typing import NamedTuple
 
 import psutil
 
-_AMPLE_MEMORY_FRACTION = 0.125
+from streamsvm.execution.cgroups import iter_cgroup_directories
+
+_TRIM_THRESHOLD_FRACTION = 0.125  # of the available memory
 
 
-class _CgroupHierarchy(NamedTuple):
-    directory: str
+class _MemoryFiles(NamedTuple):
     limits: tuple[str, ...]
     usage: str
     file_pages: tuple[str, ...]  # in memory.stat: counted as used, but reclaimable
 
 
-_HIERARCHIES = {  # by the controller that /proc/self/cgroup names: none in version 2
-    "": _CgroupHierarchy("", ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
-    "memory": _CgroupHierarchy(
-        "memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
-    ),
+_MEMORY_FILES = {  # by cgroup version
+    1: _MemoryFiles(("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+    2: _MemoryFiles(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
 }
 
 
@@ -34,39 +34,41 @@ def get_available_memory(root: Path = Path("/")) -> int:
 
 
 def _iter_cgroup_available_bytes(root: Path) -> Iterator[int]:
-    """A limit may sit on any ancestor of this process's group."""
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        for hierarchy in filter(None, map(_HIERARCHIES.get, controllers.split(","))):
-            group_path = Path(group.lstrip("/"))
-            for level in (group_path, *group_path.parents):
-                yield from _iter_group_available_bytes(root / "sys/fs/cgroup" / hierarchy.directory / level, hierarchy)
-
-
-def _iter_group_available_bytes(directory: Path, hierarchy: _CgroupHierarchy) -> Iterator[int]:
-    with suppress(OSError):  # a container sees only its own part of the hierarchy
-        counts = dict(line.split() for line in (directory / "memory.stat").read_text().splitlines())
-        used = int((directory / hierarchy.usage).read_text()) - sum(int(counts.get(k, 0)) for k in hierarchy.file_pages)
-        for name in hierarchy.limits:
-            if (limit := (directory / name).read_text().strip()) != "max":
-                yield int(limit) - used
+    for version, directory in iter_cgroup_directories("memory", root):
+        files = _MEMORY_FILES[version]
+        with suppress(OSError):  # a container sees only its own part of the hierarchy
+            counts = dict(line.split() for line in (directory / "memory.stat").read_text().splitlines())
+            used = int((directory / files.usage).read_text()) - sum(int(counts.get(key, 0)) for key in files.file_pages)
+            for name in files.limits:
+                if (limit := (directory / name).read_text().strip()) != "max":
+                    yield int(limit) - used
 
 
 def _iter_slurm_available_bytes() -> Iterator[int]:
-    """Some clusters poll a job's memory instead of using a cgroup. Slurm counts in MiB, and 0 means the whole node."""
-    names = "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"
-    per_node, per_cpu, cpus = (int(text) if (text := os.environ.get(name, "")).isdigit() else 0 for name in names)
-    if limit := per_node or per_cpu * max(cpus, 1):
+    """The tasks on a node share its allocation, which some clusters poll instead of using a cgroup.
+
+    Slurm counts in MiB, and 0 means the whole node.
+    """
+    task_count = _get_slurm_number("STEP_TASKS_PER_NODE") or _get_slurm_number("NTASKS_PER_NODE")
+    if not task_count and _get_slurm_number("NTASKS"):  # otherwise TASKS_PER_NODE is the CPU count
+        task_count = _get_slurm_number("TASKS_PER_NODE")
+    task_count = max(task_count, 1)
+    cpu_count = _get_slurm_number("CPUS_PER_TASK") or max(_get_slurm_number("CPUS_ON_NODE") // task_count, 1)
+    if limit := _get_slurm_number("MEM_PER_NODE") // task_count or _get_slurm_number("MEM_PER_CPU") * cpu_count:
         yield (limit << 20) - psutil.Process().memory_info().rss
+
+
+def _get_slurm_number(name: str) -> int:
+    """Return 0 if SLURM_`name` is unset, and the largest count of a list by node such as "2(x3),1"."""
+    return max(map(int, re.findall(r"(?:^|,)(\d+)", os.environ.get(f"SLURM_{name}", ""))), default=0)
 
 
 def release_freed_memory(memory_budget: int | None) -> None:
     """glibc keeps freed blocks for later, which would add each stage's peak to the next one's.
 
-    Reusing them saves page faults, so they stay where no budget is set and memory is ample.
+    Reusing them saves page faults, so they stay where no budget is set and the process uses little of the memory.
     """
-    if memory_budget is None and psutil.Process().memory_info().rss < _AMPLE_MEMORY_FRACTION * get_available_memory():
+    if memory_budget is None and psutil.Process().memory_info().rss < _TRIM_THRESHOLD_FRACTION * get_available_memory():
         return
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

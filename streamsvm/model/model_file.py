@@ -47,7 +47,9 @@ def encode_model_file(contents: ModelFileContents) -> bytes:
 
 def _write_datasets(destination: Path | IO[bytes], contents: ModelFileContents) -> int:
     """Write the HDF5 part, and return the byte offset of the region models."""
-    with h5py.File(destination, "w", userblock_size=512, alignment_threshold=64, alignment_interval=64) as file:
+    with h5py.File(
+        destination, "w", locking=False, userblock_size=512, alignment_threshold=64, alignment_interval=64
+    ) as file:
         file["description"] = np.frombuffer(json.dumps(contents.description).encode(), np.uint8)
         for name, array in contents.arrays.items():
             file[f"index/{name}"] = array

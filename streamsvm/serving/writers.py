@@ -35,7 +35,7 @@ def select_output_format(path: Path) -> OutputFormat:
 
 def _write_hdf5(path: Path, batches: Batches, source: Source) -> None:
     # Datasets are contiguous because a chunked write to a full disk can crash HDF5.
-    with h5py.File(path, "w", libver="v108", track_order=True) as file:
+    with h5py.File(path, "w", locking=False, libver="v108", track_order=True) as file:
         start = 0
         for batch in batches:
             for column in batch:

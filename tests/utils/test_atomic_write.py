@@ -6,7 +6,13 @@ from unittest import mock
 
 import pytest
 
-from streamsvm._utils.atomic_write import get_sidecar_path, replace_file_atomically, require_space, sync_path
+from streamsvm._utils.atomic_write import (
+    get_sidecar_path,
+    hold_file_lock,
+    replace_file_atomically,
+    require_space,
+    sync_path,
+)
 
 
 def test_the_file_is_synced_then_renamed_then_its_directory_synced(tmp_path, monkeypatch):
@@ -66,3 +72,39 @@ def test_space_is_checked_for_a_nonexistent_directory(tmp_path):
     require_space(tmp_path / "new", 1)
     with pytest.raises(OSError, match=r"1 EB needed.*new"):
         require_space(tmp_path / "new", 10**18)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_file_system_without_locks_is_written_and_still_excludes_a_second_writer(tmp_path, code):
+    with mock.patch("fcntl.flock", side_effect=OSError(code, "no locks")):
+        with replace_file_atomically(tmp_path / "a") as partial:
+            partial.write_text("new")
+            with pytest.raises(TimeoutError), hold_file_lock(get_sidecar_path(tmp_path / "a", "lock"), timeout=0):
+                pass
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["new"]
+
+
+def test_lock_of_a_killed_process_is_broken_on_a_file_system_without_locks(tmp_path):
+    code = """
+import os, pathlib, sys
+from streamsvm._utils import atomic_write
+atomic_write.supports_file_locks = lambda directory: False
+with atomic_write.hold_file_lock(pathlib.Path(sys.argv[1])):
+    os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "lock"], check=True)
+    assert (tmp_path / "lock").exists()
+    with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOLCK, "")), hold_file_lock(tmp_path / "lock", timeout=0):
+        assert str(os.getpid()) in (tmp_path / "lock").read_text()
+
+
+def test_only_a_directory_that_is_a_zarr_store_is_replaced(tmp_path):
+    (target := tmp_path / "a.zarr").mkdir()
+    (target / "notes").touch()
+    with pytest.raises(IsADirectoryError), replace_file_atomically(target):
+        pass
+    (target / "zarr.json").write_text("old")
+    with replace_file_atomically(target) as partial:
+        partial.mkdir()
+        (partial / "zarr.json").write_text("new")
+    assert (os.listdir(tmp_path), [path.read_text() for path in target.iterdir()]) == (["a.zarr"], ["new"])
