@@ -8,6 +8,13 @@ EXTRA_OF_LIBRARY = {
     "pyarrow": "tables",
     "netCDF4": "netcdf",
     "cftime": "netcdf",
+    "xarray": "netcdf",
+    "zarr": "zarr",
+    "uproot": "root",
+    "anndata": "anndata",
+    "pandas": "anndata",
+    "fsspec": "remote",
+    "s3fs": "remote",
     "hdf5plugin": "compression",
     "matplotlib": "plot",
     "jinja2": "plot",
@@ -23,4 +30,4 @@ def import_optional(module: str, purpose: str = "This") -> ModuleType:
         return import_module(module)
     except ImportError as error:
         command = f'pip install ".[{EXTRA_OF_LIBRARY[library]}]"'
-        raise ImportError(f"{purpose} needs {library}. In the streamsvm folder, run: {command}") from error
+        raise ImportError(f"{purpose} needs {library}. In the streamsvm directory, run: {command}") from error

@@ -33,7 +33,7 @@ class Option(NamedTuple):
 
 
 SOURCE_OPTIONS = (
-    Option("X", "NAME", "the matrix, table or group inside an HDF5 or netCDF file", str),
+    Option("X", "NAME", "the matrix, table, group or tree inside an HDF5, netCDF, Zarr or ROOT file", str),
     Option("y", "COLUMN", "the target: a column, a dataset or a .npy file (default: the model's, or y)", parse_column),
     Option("columns", "COLUMN", "the features (default: all other columns)", parse_column, is_multiple=True),
     Option("exclude", "COLUMN", "columns that are not features, such as an id", parse_column, is_multiple=True),
@@ -45,11 +45,12 @@ SOURCE_OPTIONS = (
     Option("thousands", "CHAR", "the thousands separator in CSV", str),
     Option("date_format", "FORMAT", "the strptime format of dates in text, such as %%d/%%m/%%Y", str),
     Option("encoding", "NAME", "the Python codec of CSV, such as cp1252 (default: utf-8)", str),
-    Option("format", "NAME", "csv, libsvm, parquet, hdf5, netcdf or npy (default: detected)", str),
+    Option("format", "NAME", "csv, libsvm, parquet, hdf5, netcdf, zarr, root or npy (default: detected)", str),
     Option("zero_based", "BOOL", "True if LIBSVM indices start at 0 (default: as in training, or detected)"),
     Option("allow_fill_rows", "BOOL", "True to accept an HDF5 file that ends in rows of fill values"),
-    Option("na_values", "TEXT", "strings that denote a missing value in CSV", str, is_multiple=True),
+    Option("na_values", "TEXT", "texts and numbers that denote a missing value", str, is_multiple=True),
     Option("text_columns", "COLUMN", "numeric-looking CSV columns to read as text", parse_column, is_multiple=True),
+    Option("storage_options", "DICT", "fsspec's arguments for a URL, such as \"{'anon': True}\""),
 )
 MODEL_OPTIONS = (
     Option(

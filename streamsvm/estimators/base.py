@@ -236,7 +236,7 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         ----------
         $X
         path : path
-            The output file: ``.h5``, ``.nc``, ``.parquet`` or ``.csv``.
+            The output file: ``.h5``, ``.nc``, ``.zarr``, ``.parquet`` or ``.csv``.
         method : str, default="predict"
             "predict", "predict_contributions" or, for a classifier, "decision_function" or "predict_proba".
         keep : str, list of str or int, or None, default=None

@@ -1,17 +1,17 @@
-"""Converting the arguments of `fit` to a training source and a validation source, with groups or several targets."""
+"""Converting the arguments of `fit` to a training source and a validation source, with groups or multi-output."""
 
 from dataclasses import replace
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 
 from streamsvm.config import FitConfig
 from streamsvm.estimators.inputs import validate_inputs
 from streamsvm.io import ModelInputs, Source, open_source
-from streamsvm.io.memory import has_named_columns
+from streamsvm.io.memory import is_frame
 from streamsvm.io.opening import is_path_input
-
-MAX_TARGETS = 256
+from streamsvm.io.table import MAX_TARGETS
 
 
 def open_regression_source(X: Any, y: Any, sample_weight: Any, model: ModelInputs | None = None) -> Source:
@@ -43,15 +43,17 @@ def open_unlabelled_source(X: Any, y: Any, sample_weight: Any, model: ModelInput
 def _is_name_list(X: Any, y: Any) -> bool:
     if not (isinstance(y, list | tuple) and y and all(isinstance(name, str) for name in y)):
         return False
-    return not (isinstance(X, np.ndarray) or (has_named_columns(X) and len(X) == len(y) and y[0] not in X.columns))
+    if is_frame(X):
+        return len(X) != len(y) or y[0] in nw.from_native(X, eager_only=True).columns
+    return not isinstance(X, np.ndarray) or bool(X.dtype.names)
 
 
 def open_scoring_source(X: Any, y: Any, sample_weight: Any, model: ModelInputs, names: tuple[str, ...]) -> Source:
-    """Return labelled rows for a model of the several targets `names`. Named columns are matched by name."""
+    """Return labelled rows for a multi-output model of the targets `names`. Named columns are matched by name."""
     if y is None or (_is_name_list(X, y) and sorted(y) == sorted(names)):
         y = list(names)
-    elif has_named_columns(y) and set(getattr(y, "columns", ())) == set(names):
-        y = y[list(names)]
+    elif is_frame(y) and set(names) <= set((frame := nw.from_native(y, eager_only=True)).columns):
+        y = frame.select(names).to_native()
     source = open_regression_source(X, y, sample_weight, model)
     if (count := max(len(source.target_names), 1)) != len(names):
         raise ValueError(f"y has {count} columns, and the model has {len(names)} targets")

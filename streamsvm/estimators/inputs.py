@@ -8,8 +8,15 @@ from scipy.sparse import issparse
 from sklearn.utils.validation import check_array, column_or_1d
 
 from streamsvm.io import ModelInputs, Source, convert_to_source
-from streamsvm.io.memory import convert_to_matrix, get_row_cells, get_shape, has_named_columns, is_record_list
-from streamsvm.io.netcdf import is_xarray_dataset
+from streamsvm.io.grids.stores import is_xarray_dataset
+from streamsvm.io.memory import (
+    convert_to_matrix,
+    get_row_cells,
+    get_shape,
+    has_named_columns,
+    is_arrow_stream,
+    is_record_list,
+)
 from streamsvm.io.opening import is_path_input
 
 
@@ -22,7 +29,7 @@ def validate_inputs(
     model: ModelInputs | None = None,
     multi_output: bool = False,
 ) -> Source:
-    if not (isinstance(X, Source) or is_path_input(X, need_target) or is_xarray_dataset(X)):
+    if not (isinstance(X, Source) or is_path_input(X, need_target) or is_xarray_dataset(X) or is_arrow_stream(X)):
         X, y, sample_weight = _validate_arrays(X, y, sample_weight, model, multi_output)
     source = convert_to_source(X, y, sample_weight, need_target=need_target, model=model)
     if source.target_names and not multi_output:

@@ -1,21 +1,23 @@
 """Arrow arrays as column values."""
 
+import re
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
 from streamsvm._utils.optional_imports import import_optional
-from streamsvm.io.values import TEXT, CodedArray, Values, apply_mask
+from streamsvm.io.values import TEXT, CodedArray, Values, apply_mask, convert_to_text
 
 
 def get_value_dtype(arrow_type: Any) -> np.dtype | None:
     """Return the type that `convert_arrow_array` gives an Arrow type, or None where it has none."""
     types = import_optional("pyarrow").types
-    if getattr(arrow_type, "extension_name", None) == "pandas.period":
-        return np.dtype(np.int64)
+    if hasattr(arrow_type, "storage_type"):
+        return get_value_dtype(arrow_type.storage_type)
     if types.is_dictionary(arrow_type):
         return get_value_dtype(arrow_type.value_type)
-    if types.is_string(arrow_type) or types.is_large_string(arrow_type) or types.is_string_view(arrow_type):
+    if re.match(r"(large_|fixed_size_)?(string|binary)", str(arrow_type)):
         return TEXT
     if types.is_decimal(arrow_type) or types.is_null(arrow_type):
         return np.dtype(np.float64)
@@ -36,19 +38,21 @@ def get_value_dtype(arrow_type: Any) -> np.dtype | None:
 def convert_arrow_array(array: Any) -> Values:
     pa, dtype = import_optional("pyarrow"), get_value_dtype(array.type)
     assert dtype is not None
-    array = getattr(array, "storage", array)
-    if pa.types.is_dictionary(array.type):
-        if dtype == TEXT and len(array.dictionary) <= len(array) and not array.dictionary.null_count:
-            codes = np.ma.filled(convert_arrow_array(array.indices).astype(np.int32), -1)  # type: ignore[union-attr]
-            return CodedArray(codes, np.array(array.dictionary.to_pylist(), TEXT))
-        return convert_arrow_array(array.dictionary_decode())
+    is_uuid, array = isinstance(array.type, pa.UuidType), getattr(array, "storage", array)
     if dtype == TEXT:
-        return convert_arrow_array(array.cast(pa.large_string()).dictionary_encode())
+        if pa.types.is_dictionary(array.type) and (len(array.dictionary) > len(array) or array.dictionary.null_count):
+            array = array.dictionary_decode()
+        array = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
+        codes = np.ma.filled(convert_arrow_array(array.indices).astype(np.int32, copy=False), -1)  # type: ignore[union-attr]
+        levels = (UUID(bytes=level) if is_uuid else level for level in array.dictionary.to_pylist())
+        return CodedArray(codes, np.array(list(map(convert_to_text, levels)), TEXT))
+    if pa.types.is_dictionary(array.type):
+        return convert_arrow_array(array.dictionary_decode())
     if pa.types.is_decimal(array.type):
         array = array.cast(pa.string())  # a direct cast is not correctly rounded
     if dtype.kind == "b":
         array = array.cast(pa.uint8())
-    elif dtype.kind == "f":
+    elif dtype.kind == "f" and not pa.types.is_floating(array.type):
         array = array.cast(pa.from_numpy_dtype(dtype))
     values = _view_buffer(array, dtype).astype(dtype, copy=False)
     if not array.null_count:
@@ -57,6 +61,12 @@ def convert_arrow_array(array: Any) -> Values:
     if dtype.kind in "biu":
         return apply_mask(values, missing)
     return np.where(missing, np.array("NaN" if dtype.kind == "f" else "NaT").astype(dtype), values)
+
+
+def take_arrow_rows(array: Any, indices: np.ndarray) -> Any:
+    pa = import_optional("pyarrow")
+    is_view = pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type)  # which `take` lacks
+    return array.cast(pa.large_binary()).take(indices).cast(array.type) if is_view else array.take(indices)
 
 
 def _view_buffer(array: Any, dtype: np.dtype) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamsvm.io.table import Column, describe_dtype_error
-from streamsvm.io.values import TEXT, CodedArray, Values, apply_mask, convert_to_array, factorize_items
+from streamsvm.io.values import TEXT, CodedArray, Values, convert_to_array, factorize_items
 
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 _WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
@@ -29,30 +29,8 @@ class TextDecoder:
         return CodedArray(codes, levels).select_levels((levels != self.missing) & (levels != ""))
 
     def _decode_item(self, item: bytes | str) -> str:
-        # Invalid bytes stay visible and distinct; an error would make the file unusable.
         text = item.decode(self.encoding, "backslashreplace") if isinstance(item, bytes) else item
         return text.partition("\0")[0]
-
-
-@dataclass(frozen=True)
-class MissingMarkerDecoder:
-    """Text in which some spellings stand for a missing value."""
-
-    markers: frozenset[str]
-    is_default: bool  # False if the user listed the markers
-
-    def __call__(self, raw: CodedArray) -> CodedArray:
-        return raw.select_levels(np.array([level not in self.markers for level in raw.levels], bool))
-
-
-@dataclass(frozen=True)
-class SentinelDecoder:
-    """Numbers among which some values stand for a missing value."""
-
-    sentinels: tuple[float, ...]
-
-    def __call__(self, raw: np.ndarray) -> Values:
-        return apply_mask(raw, np.logical_or.reduce([np.ma.getdata(raw) == sentinel for sentinel in self.sentinels]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +103,7 @@ def build_column(name: str, dtype: np.dtype, field: Hashable) -> Column:
     if dtype.kind in "SU" or metadata.get("vlen") in (str, bytes):
         return Column(name, TEXT, field, decode=TextDecoder())
     if set(enum := metadata.get("enum", ())) == {"FALSE", "TRUE", "NA"}:  # hdf5r's logical
-        return Column(name, dtype, field, decode=SentinelDecoder((enum["NA"],)))
+        return Column(name, dtype, field, missing_markers=frozenset([enum["NA"]]))
     if enum:
         return Column(name, TEXT, field, decode=EnumDecoder(enum), is_categorical=True)
     if dtype == TEXT:
@@ -133,14 +111,14 @@ def build_column(name: str, dtype: np.dtype, field: Hashable) -> Column:
     return Column(name, dtype.newbyteorder("="), field, error=describe_dtype_error(dtype))
 
 
+def build_member_columns(name: str, dtype: np.dtype, field: Hashable) -> tuple[Column, ...]:
+    """Return one column, or one for each entry if `dtype` is a vector."""
+    if dtype.ndim != 1:
+        return (build_column(name, dtype, field),)
+    column = build_column(name, dtype.base, field)
+    return tuple(column._replace(name=f"{name}_{index}", position=index) for index in range(dtype.shape[0]))
+
+
 def build_record_columns(dtype: np.dtype, field: Hashable) -> tuple[Column, ...]:
-    """Return a column for each member of a record, and for each entry of a member that is a vector."""
-    columns = []
-    for name in dtype.names or ():
-        member = dtype[name]
-        if member.ndim == 1:
-            column = build_column(name, member.base, field)._replace(member=name)
-            columns += [column._replace(name=f"{name}_{index}", position=index) for index in range(member.shape[0])]
-        else:
-            columns.append(build_column(name, member, field)._replace(member=name))
-    return tuple(columns)
+    members = ((name, build_member_columns(name, dtype[name], field)) for name in dtype.names or ())
+    return tuple(column._replace(member=name) for name, columns in members for column in columns)

@@ -13,6 +13,7 @@ from streamsvm.io.sparse import is_sparse_matrix
 from streamsvm.io.stacking import stack_columns
 from streamsvm.io.table import Batch, Column, MatrixColumns, Table, format_names
 from streamsvm.io.text_parsing import parse_text, parse_unambiguous_text
+from streamsvm.io.units import wrap_longitudes
 from streamsvm.io.values import TEXT, CodedArray, Values, convert_to_codes, convert_to_numbers
 from streamsvm.model.schema import DURATION, NUMBER, TIMESTAMP, Schema
 
@@ -41,7 +42,7 @@ class FeatureEncoder:
         self._dtype = np.float32 if all(np.can_cast(dtype, np.float32) for dtype in dtypes) else np.float64
 
     def _is_plain_matrix(self, columns: Sequence[Column]) -> bool:
-        return isinstance(columns, MatrixColumns) and not self._encoders
+        return isinstance(columns, MatrixColumns) and not self._encoders and not self._schema.longitude_centres
 
     def encode_batch(self, table: Table, columns: Sequence[Column], batch: Batch) -> np.ndarray:
         if self._is_plain_matrix(columns):
@@ -62,7 +63,8 @@ class FeatureEncoder:
     def _encode_column(self, table: Table, index: int, column: Column, batch: Batch) -> np.ndarray:
         values = self._decode_column(table, index, column, batch)
         if index not in self._encoders:
-            return convert_to_numbers(values)
+            numbers, centre = convert_to_numbers(values), self._schema.longitude_centres.get(index)
+            return numbers if centre is None else wrap_longitudes(numbers, centre)
         coded = convert_to_categories(values)
         codes = self._find_codes(table, index, column, coded)
         return coded.map_levels(np.where(codes < 0, np.nan, codes).astype(np.float32), np.nan)

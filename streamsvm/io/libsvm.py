@@ -2,15 +2,15 @@
 
 import copy
 import io
-from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
+from streamsvm.io.locations import Location
 from streamsvm.io.options import Key, ReadOptions
 from streamsvm.io.parsed import DECOMPRESSION_ERRORS, ParsedTable, open_decompressed
-from streamsvm.io.sparse import build_csr_array, build_sparse_columns, check_sparse_column_count
+from streamsvm.io.sparse import build_sparse_columns, check_sparse_column_count
 from streamsvm.io.table import Batch, Column
 from streamsvm.io.text_cache import CacheEntry, TextCache
 from streamsvm.model.schema import MAX_SPARSE_COLUMNS
@@ -54,37 +54,33 @@ class LibsvmTable(ParsedTable):
         for X, y in self._iter_parsed_blocks():
             start, stop = min(start, int(X.indices.min(initial=1))), max(stop, int(X.indices.max(initial=0)) + 1)
             check_sparse_column_count(stop - start, self.name)
-            self.blocks.append((len(y), self.cache.write_arrays([y, X.indptr, X.indices, X.data])))
+            self.blocks.append((len(y), self.cache.write_value((X, y))))
         self.used_indices, self.n_rows = range(start, stop), sum(row_count for row_count, _ in self.blocks)
 
     def _iter_parsed_blocks(self) -> Iterator[tuple[Any, np.ndarray]]:
         from sklearn.datasets import load_svmlight_file
 
         try:
-            with open_decompressed(self.path, "rb") as file:
+            with open_decompressed(self.location) as file:
                 while lines := file.readlines(_BLOCK_BYTES):
                     yield load_svmlight_file(io.BytesIO(b"".join(lines)), zero_based=True)
         except (ValueError, OverflowError, *DECOMPRESSION_ERRORS) as error:
             raise ValueError(f"{self.name} cannot be read as LIBSVM text: {error}") from error
 
-    def _load_block(self, entry: CacheEntry, fields: Collection[Any]) -> Callable[[slice], Batch]:
-        y, row_offsets, indices, data = self.cache.read_arrays(entry, range(4))
+    def _load_block(self, entry: CacheEntry, fields: Collection[Any]) -> Batch:
+        from scipy.sparse import csr_array  # deferred: dense data needs no SciPy
 
-        def slice_rows(rows: slice) -> Batch:
-            batch: Batch = {"y": y[rows], "zero": np.zeros_like(y[rows])}
-            if "X" in fields:
-                offsets = row_offsets[rows.start : rows.stop + 1]
-                cells = slice(offsets[0], offsets[-1])
-                batch["X"] = build_csr_array(data[cells], indices[cells] - self.index_base, offsets, len(self.columns))
-            return batch
-
-        return slice_rows
+        X, y = self.cache.read_value(entry)
+        batch: Batch = {"y": y, "zero": np.zeros_like(y)}
+        if "X" in fields:
+            batch["X"] = csr_array((X.data, X.indices - self.index_base, X.indptr), (len(y), len(self.columns)))
+        return batch
 
 
-def open_libsvm_tables(paths: list[Path], options: ReadOptions, root: Path) -> list[LibsvmTable]:
+def open_libsvm_tables(locations: Collection[Location], options: ReadOptions) -> list[LibsvmTable]:
     """The files of one source share their features, although each may use only some."""
     cache = TextCache()
-    tables = [LibsvmTable(path, cache) for path in paths]
+    tables = [LibsvmTable(location, cache) for location in locations]
     ranges = [table.used_indices for table in tables]
     for table in tables:
         table.used_indices = range(min(indices.start for indices in ranges), max(indices.stop for indices in ranges))

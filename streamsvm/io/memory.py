@@ -1,16 +1,32 @@
 """Arrays, rows and data frames as tables."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from decimal import Decimal
 from typing import Any
 
 import narwhals as nw
 import numpy as np
-from narwhals.dependencies import is_into_dataframe, is_into_series, is_pandas_like_series
+from narwhals.dependencies import (
+    is_dask_dataframe,
+    is_into_dataframe,
+    is_into_series,
+    is_pandas_like_series,
+    is_polars_lazyframe,
+)
 
+from streamsvm._utils.optional_imports import import_optional
+from streamsvm.io.decoding import build_record_columns
 from streamsvm.io.sparse import build_sparse_columns, find_batch_boundaries, is_sparse_matrix
-from streamsvm.io.table import Column, RandomAccessTable, RowReader, build_matrix_columns, describe_dtype_error
-from streamsvm.io.values import TEXT, Values, apply_mask, convert_coded_objects, convert_objects
+from streamsvm.io.table import (
+    Column,
+    CopyForm,
+    RandomAccessTable,
+    RowReader,
+    build_matrix_columns,
+    describe_dtype_error,
+)
+from streamsvm.io.values import TEXT, Values, apply_mask, convert_coded_objects, convert_objects, is_missing
 from streamsvm.model.schema import Schema
 
 
@@ -18,14 +34,16 @@ class MemoryTable(RandomAccessTable):
     def __init__(self, name: str, row_count: int, has_names: bool, index: Any = None) -> None:
         self.name, self.n_rows, self.has_names, self._index = name, row_count, has_names, index
         self.fields: list = []
+        self._vectors: dict[Any, Any] = {}  # by field, as the user passed them
 
     def add_vector(self, name: str, vector: Any) -> Column:
         """Store a NumPy vector or a narwhals series as a field, and return its column."""
         dtype, error = vector.dtype, None
         try:
-            values = _convert_series(vector) if isinstance(vector, nw.Series) else _convert_vector(vector)
+            values = convert_series(vector) if isinstance(vector, nw.Series) else _convert_vector(vector)
         except TypeError:  # lists and dictionaries are not hashable
             values, error = np.empty(0, TEXT), "holds objects that are neither numbers nor text"
+        self._vectors[len(self.fields)] = vector
         self.fields.append(values)
         return Column(
             name,
@@ -45,6 +63,24 @@ class MemoryTable(RandomAccessTable):
                 self.column_by_name[name] = self.add_vector(name, nw.from_native(series, series_only=True))
         return super().get_column(name)
 
+    def read_exactly(self, column: Column, form: CopyForm) -> Column:
+        if (vector := self._vectors.get(column.field)) is None:
+            return column
+        is_series = isinstance(vector, nw.Series)
+        if form is CopyForm.ARROW and (is_series or vector.dtype == TEXT):
+            pa = import_optional("pyarrow")
+            with suppress(pa.ArrowException, OverflowError):  # objects of several types are copied as converted
+                array = vector.to_arrow() if is_series else pa.array(vector, from_pandas=True)
+                self.fields.append(array)
+                arrow_field = pa.field(column.name, array.type)
+                return column._replace(field=len(self.fields) - 1, arrow_field=arrow_field, error=None)
+        if column.dtype.kind == "f" and not (vector.dtype.is_float() if is_series else vector.dtype.kind == "f"):
+            items = vector.to_list() if is_series else vector.tolist()
+            if any(isinstance(item, Decimal) or (isinstance(item, int) and abs(item) > 2**53) for item in items):
+                texts = [None if is_missing(item) else str(item) for item in items]
+                return self.add_vector(column.name, np.array(texts, TEXT))
+        return column
+
     def open_reader(self, fields: Collection[Any]) -> AbstractContextManager[RowReader]:
         return nullcontext(lambda start, stop: {field: self.fields[field][start:stop] for field in fields})
 
@@ -54,8 +90,14 @@ def is_frame(X: object) -> bool:
     return is_into_dataframe(X)
 
 
+def is_arrow_stream(X: object) -> bool:
+    """Whether X is a lazy frame, a DuckDB relation or another producer of Arrow batches."""
+    has_stream = hasattr(type(X), "__arrow_c_stream__") and not is_frame(X) and not is_into_series(X)
+    return has_stream or is_polars_lazyframe(X) or is_dask_dataframe(X)
+
+
 def has_named_columns(X: object) -> bool:
-    return hasattr(type(X), "columns") or (isinstance(X, np.ndarray) and bool(X.dtype.names))
+    return hasattr(type(X), "columns") or is_arrow_stream(X) or (isinstance(X, np.ndarray) and bool(X.dtype.names))
 
 
 def get_row_cells(X: Any, schema: Schema) -> Mapping | Sequence | None:
@@ -85,6 +127,13 @@ def build_memory_table(X: Any, schema: Schema | None = None) -> MemoryTable:
     if is_frame(X):
         frame = nw.from_native(X, eager_only=True)
         return _build_table(frame.columns, list(frame.iter_columns()), len(frame), nw.maybe_get_index(frame))
+    if isinstance(X, np.ndarray) and X.dtype.names:
+        records = np.atleast_1d(X)
+        columns = build_record_columns(X.dtype, 0)
+        vectors = [column._replace(decode=None).extract_values({0: records}) for column in columns]
+        return _build_table(
+            [column.name for column in columns], [_convert_to_vector(v, "X") for v in vectors], len(records)
+        )
     if is_record_list(X):
         names = dict.fromkeys(name for row in X for name in row)
         X = {name: np.fromiter((row.get(name) for row in X), object, len(X)) for name in names}
@@ -94,7 +143,9 @@ def build_memory_table(X: Any, schema: Schema | None = None) -> MemoryTable:
             raise ValueError(f"The columns of X have different lengths: {sorted(lengths)}")
         return _build_table(list(X), vectors, max(lengths, default=0))
     if has_named_columns(X):
-        raise TypeError(f"X is a {type(X).__name__}, whose column names would be lost: pass an eager frame or a file")
+        raise TypeError(
+            f"X is a {type(X).__name__}, whose column names would be lost: convert it to Arrow, or pass a file"
+        )
     matrix = convert_to_matrix(X)
     if matrix.ndim != 2:
         raise ValueError(
@@ -105,7 +156,7 @@ def build_memory_table(X: Any, schema: Schema | None = None) -> MemoryTable:
     if matrix.dtype.kind not in "biuf" or isinstance(matrix, np.ma.MaskedArray):
         return _build_table(range(matrix.shape[1]), list(matrix.T), len(matrix))
     table = MemoryTable("X", len(matrix), has_names=False)
-    table.fields, table.columns = [matrix], build_matrix_columns(0, matrix.shape[1], matrix.dtype)
+    table.fields, table.columns = [matrix], build_matrix_columns(Column("", matrix.dtype, 0), matrix.shape[1])
     return table
 
 
@@ -135,12 +186,9 @@ def get_shape(values: Any) -> tuple[int, ...]:
 
 
 def build_role_table(values: Any, role: str) -> MemoryTable:
-    """Convert the argument `role` to a table. Only y may have several columns, which are y0, y1, ... if unnamed."""
+    """Convert the argument `role` to a table. Only y may have several columns."""
     if role == "y" and len(shape := get_shape(values)) == 2 and shape[1] > 1:
-        table = build_memory_table(values)
-        if not table.has_names:
-            table.columns = tuple(column._replace(name=f"y{index}") for index, column in enumerate(table.columns))
-        return table
+        return build_memory_table(values)
     name, vector = getattr(values, "name", None), _convert_to_vector(values, role)
     table = MemoryTable(role, len(vector), has_names=True)
     table.columns = (table.add_vector(name if isinstance(name, str) and name else role, vector),)
@@ -176,7 +224,7 @@ def _convert_vector(vector: np.ndarray) -> Values:
     return convert_objects(vector) if vector.dtype.kind in "OSUT" else vector
 
 
-def _convert_series(series: nw.Series) -> Values:
+def convert_series(series: nw.Series) -> Values:
     dtype = series.dtype
     if dtype.is_nested():
         raise TypeError(dtype)
@@ -192,7 +240,7 @@ def _convert_series(series: nw.Series) -> Values:
     if not series.null_count():
         return _convert_vector(series.to_numpy())
     # With nulls, each library would convert integers to floats or to objects.
-    is_missing, present = series.is_null().to_numpy(), _convert_vector(series.drop_nulls().to_numpy())
+    is_null, present = series.is_null().to_numpy(), _convert_vector(series.drop_nulls().to_numpy())
     values = np.zeros(len(series), present.dtype)
-    values[~is_missing] = present
-    return apply_mask(values, is_missing)
+    values[~is_null] = present
+    return apply_mask(values, is_null)

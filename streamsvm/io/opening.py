@@ -3,13 +3,12 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from streamsvm.io.memory import build_memory_table
-from streamsvm.io.netcdf import XarrayTable, is_xarray_dataset
+from streamsvm.io.grids.stores import is_xarray_dataset, open_dataset_table
+from streamsvm.io.memory import build_memory_table, is_arrow_stream
 from streamsvm.io.options import Key, ReadOptions
 from streamsvm.io.paths import PathLike
 from streamsvm.io.roles import ModelInputs, Part, Roles, list_external_columns
@@ -36,15 +35,16 @@ def open_source(
     text_columns: Sequence[Key] = (),
     zero_based: bool | None = None,
     allow_fill_rows: bool = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> Source:
     """Open data for reading in chunks.
 
     Parameters
     ----------
-    path : str, Path, list of these, data frame, dict or xarray.Dataset
-        Files, glob patterns or a directory of Parquet files, whose rows are concatenated, or data in memory.
+    path : str, Path, list of these, data frame, lazy frame, dict or xarray.Dataset
+        Files, URLs, glob patterns or a directory of Parquet files, whose rows are concatenated, or data in memory.
     X : str, optional
-        The matrix, table or group inside an HDF5 or netCDF file. Required only if there are several.
+        The matrix, table, group or tree inside an HDF5, netCDF, Zarr or ROOT file. Required only if there are several.
     y : str, int, Path or array-like, optional
         The target: a column's name or position, a dataset, a .npy file or an array. By default a file's "y".
     columns : list of str or int, optional
@@ -53,7 +53,7 @@ def open_source(
         The rows' weights, specified as `y` is.
     exclude : list of str or int, default=()
         Columns that are not features, such as an id.
-    format : {"csv", "libsvm", "parquet", "hdf5", "netcdf", "npy"}, optional
+    format : {"csv", "libsvm", "parquet", "hdf5", "netcdf", "zarr", "root", "npy"}, optional
         By default the file's signature or extension selects the reader.
     header : bool, optional
         Whether a CSV file has a row of names. By default detected.
@@ -66,13 +66,15 @@ def open_source(
     encoding : str, default="utf-8"
         The Python codec of a CSV file.
     na_values : list of str, optional
-        The spellings of a missing value in text, in place of the usual ones.
+        The texts and numbers that stand for a missing value in any format, in place of CSV's usual spellings.
     text_columns : list of str or int, default=()
         CSV columns to read as categories even if they look like numbers or dates.
     zero_based : bool, optional
         Whether a LIBSVM file's indices start at 0. By default as in training, or true if index 0 occurs.
     allow_fill_rows : bool, default=False
         Accept an HDF5 file that ends in 100 or more rows of fill values, which usually means that it is unfinished.
+    storage_options : dict, optional
+        Arguments for the fsspec file system of a URL, such as credentials. They are never stored.
 
     Returns
     -------
@@ -105,7 +107,10 @@ def open_source(
         allow_fill_rows=allow_fill_rows,
     )
     roles = Roles(None if columns is None else _convert_to_tuple(columns), _convert_to_tuple(exclude))
-    return _create_source(path, y, sample_weight, roles, options, None, isinstance(path, PathLike | list | tuple))
+    source = _open_rows(
+        path, isinstance(path, PathLike | list | tuple), _apply_target(options, y), None, storage_options
+    )
+    return _apply_roles(source, y, sample_weight, roles, None)
 
 
 def convert_to_source(
@@ -114,15 +119,14 @@ def convert_to_source(
     """Return a source for any input of an estimator's method, read as `model` expects."""
     is_labelled = need_target or y is not None
     roles = replace(X.roles if isinstance(X, Source) else Roles(), reads_targets=is_labelled, reads_weights=is_labelled)
-    if isinstance(X, Source):
-        source = _apply_roles(X, y, sample_weight, roles, model)
-    else:
-        options = ReadOptions().apply_schema(model.schema) if model else ReadOptions()
-        source = _create_source(X, y, sample_weight, roles, options, model, is_path_input(X, need_target))
+    if not isinstance(X, Source):
+        options = _apply_target(ReadOptions().apply_schema(model.schema) if model else ReadOptions(), y)
+        X = _open_rows(X, is_path_input(X, need_target), options, model)
+    source = _apply_roles(X, y, sample_weight, roles, model)
     if need_target and not source.has_target:
         names = format_names(source.parts[0].table.column_by_name)
         stored = f" (in training, {model.schema.target!r})" if model and model.schema.target is not None else ""
-        advice = f" Name the target of {source.name} with y={stored}; it holds: {names}" if source.paths else ""
+        advice = f" Name the target of {source.name} with y={stored}; it holds: {names}" if _is_file(source) else ""
         raise ValueError(f"This estimator requires y to be passed, but the target y is None.{advice}")
     return source
 
@@ -134,20 +138,32 @@ def is_path_input(X: object, need_target: bool) -> bool:
     return isinstance(X, PathLike)
 
 
-def _create_source(
-    data: Any, y: Any, weight: Any, roles: Roles, options: ReadOptions, model: ModelInputs | None, is_path: bool
+def _apply_target(options: ReadOptions, y: Any) -> ReadOptions:
+    return replace(options, target=y) if isinstance(y, str) and _is_key(y, False) else options
+
+
+def _open_rows(
+    data: Any, is_path: bool, options: ReadOptions, model: ModelInputs | None, storage_options: dict | None = None
 ) -> Source:
-    options = replace(options, target=y if _is_key(y, True) and isinstance(y, str) else None)
+    """Return a source whose columns have no roles yet. The imports are deferred, as rows in memory need none."""
     tables: list[Table]
     if is_path:
-        from streamsvm.io.formats import open_tables  # deferred: rows in memory need no file reader
+        from streamsvm.io.formats import open_tables
 
-        tables = open_tables(_convert_to_tuple(data), options)
+        tables = open_tables(_convert_to_tuple(data), options, storage_options)
+    elif is_arrow_stream(data):
+        from streamsvm.io.streams import StreamTable
+
+        tables = [StreamTable(data)]
     elif is_xarray_dataset(data):
-        tables = [XarrayTable(data, options)]
+        tables = [open_dataset_table(data, options)]
     else:
         tables = [build_memory_table(data, model and model.schema)]
-    return _apply_roles(Source(tuple(Part(table, ()) for table in tables), options=options), y, weight, roles, model)
+    return Source(tuple(Part(table, ()) for table in tables), options)
+
+
+def _is_file(source: Source) -> bool:
+    return source.parts[0].table.is_file
 
 
 def _apply_roles(source: Source, y: Any, weight: Any, roles: Roles, model: ModelInputs | None) -> Source:
@@ -157,26 +173,26 @@ def _apply_roles(source: Source, y: Any, weight: Any, roles: Roles, model: Model
     if weight is not None:
         source, (weight,) = _resolve_columns(source, weight, "sample_weight")
         roles = replace(roles, weight=weight)
-    if roles.targets and isinstance(roles.targets[0], str):
-        source = replace(source, options=replace(source.options, target=roles.targets[0]))
+    if roles.targets:
+        source = replace(source, options=_apply_target(source.options, roles.targets[0]))
     assigned = source.assign_roles(roles, model)
     if assigned.selection and assigned.table_row_count != source.table_row_count:
         raise ValueError(f"y={y!r} changes the rows of {source.name}: pass it to open_source, before the split")
     shape = (assigned.n_rows, assigned.n_features)
     for count, unit in zip(shape, ("sample(s)", "feature(s)"), strict=True):
         if not count:
-            detail = f" {source.name} is empty." if source.paths and unit == "sample(s)" else ""
+            detail = f" {source.name} is empty." if _is_file(source) and unit == "sample(s)" else ""
             raise ValueError(f"Found array with 0 {unit} (shape={shape}) while a minimum of 1 is required.{detail}")
     return assigned
 
 
 def _resolve_columns(source: Source, value: Any, role: str) -> tuple[Source, tuple[Key | Column, ...]]:
     """Convert the argument `role` to columns. An array may omit the empty rows, which the returned source drops."""
-    if _is_key(value, bool(source.paths)):
+    if _is_key(value, _is_file(source)):
         return source, (value,)
     if isinstance(value, PathLike):
         return source, _open_external_columns(value, source, role)
-    if hasattr(value, "__len__") and len(value) == (non_empty := source.drop_empty_rows()).n_rows:
+    if hasattr(value, "__len__") and len(value) == (non_empty := source.drop_skipped_rows()).n_rows:
         source = non_empty
     return source, source.build_external_columns(value, role)
 
@@ -192,11 +208,9 @@ def _is_key(value: Any, allow_index: bool) -> bool:
 
 
 def _open_external_columns(path: PathLike, source: Source, label: str) -> tuple[Column, ...]:
-    from streamsvm.io.formats import open_tables  # deferred: rows in memory need no file reader
-
-    table, *others = open_tables([Path(path)], ReadOptions())
-    row_count = source.table_row_count
-    if others or not isinstance(table, RandomAccessTable) or len(table.columns) != 1 or table.n_rows != row_count:
+    (table, *_), *others = _open_rows(path, True, ReadOptions(), None).parts
+    row_count, has_valid_width = source.table_row_count, len(table.columns) == 1 or label == "y"
+    if others or not isinstance(table, RandomAccessTable) or not has_valid_width or table.n_rows != row_count:
         raise ValueError(
             f"{label} must be a .npy file with one value for each of the {row_count} rows of "
             f"{source.name}; {table.name} has {table.n_rows} rows and {len(table.columns)} columns"

@@ -10,7 +10,15 @@ type Key = str | int  # a column's name or index
 
 MISSING_TEXT = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 MISSING_NUMBER = ("na", "n.a.", "#NA", "NAN", "Null", "None", "none", "NaT", "missing", "?", ".", "-", "--", "–", "—")
-_STORED_OPTIONS = ("na_values", "zero_based", "default_header", "default_decimal", "transposed", "column_dimensions")
+_STORED_OPTIONS = (
+    "na_values",
+    "zero_based",
+    "default_header",
+    "default_decimal",
+    "transposed",
+    "row_dimensions",
+    "column_dimensions",
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class ReadOptions:
     default_header: bool | None = None  # used where the file is ambiguous
     default_decimal: str | None = None
     transposed: bool | None = None  # of an HDF5 matrix whose orientation the target decided
+    row_dimensions: tuple[str, ...] | None = None  # of a grid: those of the target
     column_dimensions: tuple[str, ...] | None = None  # of a grid: those that the target lacks
     decodes_times: bool = True  # False for format-1 models, which were trained on netCDF's stored numbers
     feature_names: tuple[str, ...] | None = None
@@ -59,23 +68,25 @@ class ReadOptions:
         return self.decimal or {".": ",", ",": "."}.get(self.thousands or "")
 
     @property
-    def text_markers(self) -> frozenset[str]:
-        """The spellings of a missing value in a text column of a CSV file."""
-        return frozenset(("", *(MISSING_TEXT if self.na_values is None else self.na_values)))
-
-    @property
     def number_markers(self) -> frozenset[str]:
         """The spellings of a missing value among numbers or times."""
-        return self.text_markers.union(MISSING_NUMBER if self.na_values is None else ())
+        return frozenset(("", *(MISSING_TEXT + MISSING_NUMBER if self.na_values is None else self.na_values)))
 
     @property
     def missing_numbers(self) -> list[float]:
         """The numbers among `na_values`, which are missing in any spelling: -999 as well as -999.0."""
         return [float(value) for value in self.na_values or () if re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", value)]
 
+    def get_missing_markers(self, has_types: bool, levels: tuple | None = None) -> frozenset:
+        """The usual spellings apply only to text files, and not to a model's `levels`, such as Namibia's NA."""
+        if self.na_values is None:
+            return frozenset(() if has_types else MISSING_TEXT).difference(levels or ())
+        return frozenset((*self.na_values, *self.missing_numbers))
+
     def apply_schema(self, schema: Schema) -> ReadOptions:
         """Fill the options that the user left unset with those of training."""
         stored: dict = {name: schema.read_options.get(name) for name in _STORED_OPTIONS if getattr(self, name) is None}
         column_count = None if schema.names else schema.column_count or schema.n_features
         stored["decodes_times"] = schema.temporal_kinds is not None
+        stored["target"] = self.target or (schema.target if isinstance(schema.target, str) else None)
         return replace(self, **stored, feature_names=schema.names, column_count=column_count)

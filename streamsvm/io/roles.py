@@ -1,13 +1,20 @@
 """Assigning the columns of each table to the features, the targets, the weights and the groups."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from itertools import compress
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from streamsvm.io.decoding import MissingMarkerDecoder
 from streamsvm.io.options import Key, ReadOptions
-from streamsvm.io.table import Column, MatrixColumns, RandomAccessTable, Table, format_names, get_column_names
+from streamsvm.io.table import (
+    Column,
+    CopyForm,
+    MatrixColumns,
+    RandomAccessTable,
+    Table,
+    format_names,
+    get_column_names,
+    map_columns,
+)
 from streamsvm.model.schema import Schema
 
 
@@ -30,6 +37,11 @@ class ExternalField(NamedTuple):
 
     table: RandomAccessTable
     field: Hashable
+
+
+def is_stored(column: Column) -> bool:
+    """Whether the column belongs to the source's own tables."""
+    return not isinstance(column.field, ExternalField)
 
 
 class ModelInputs(NamedTuple):
@@ -56,8 +68,11 @@ class Roles:
 
 
 def list_external_columns(table: RandomAccessTable) -> tuple[Column, ...]:
+    """Several columns without names are the targets y0, y1 and so on."""
+    is_named = table.has_names or len(table.columns) == 1
     return tuple(
-        table.check_readable(column)._replace(field=ExternalField(table, column.field)) for column in table.columns
+        column._replace(name=column.name if is_named else f"y{index}", field=ExternalField(table, column.field))
+        for index, column in enumerate(map(table.check_readable, table.columns))
     )
 
 
@@ -66,41 +81,44 @@ def build_parts(
 ) -> tuple[Part, ...]:
     parts = _assign_all([table.apply_options(options) for table in tables], roles, model)
     # A column that is text in one file or in the model is text in all files, so that "250.10" keeps its spelling.
-    if all(part.table.has_types for part in parts):
-        return parts
-    text_indices = {index for part in parts for index, column in _enumerate_columns(part) if column.is_text}
-    if model:
-        levels_by_index = model.schema.categories | {-1: model.labels or ()}
-        text_indices = {index for index, levels in levels_by_index.items() if levels and isinstance(levels[0], str)}
-        text_indices |= {index for index, style in model.schema.text_styles.items() if "%" in style}
-    tables = [
-        part.table.force_text({column.field for index, column in _enumerate_columns(part) if index in text_indices})
-        for part in parts
-    ]
-    parts = _assign_all(tables, roles, model)
-    return tuple(_restore_levels(part, model) for part in parts) if model else parts
+    if not all(part.table.has_types for part in parts):
+        text_indices = {index for part in parts for index, column in _enumerate_columns(part) if column.is_text}
+        if model:
+            levels_by_index = model.schema.categories | {-1: model.labels or ()}
+            text_indices = {index for index, levels in levels_by_index.items() if levels and isinstance(levels[0], str)}
+            text_indices |= {index for index, style in model.schema.text_styles.items() if "%" in style}
+        fields = [
+            {column.field for index, column in _enumerate_columns(part) if index in text_indices} for part in parts
+        ]
+        parts = _assign_all(
+            [part.table.force_text(keys) for part, keys in zip(parts, fields, strict=True)], roles, model
+        )
+    return tuple(_apply_conventions(part, options, model) for part in parts)
 
 
 def _enumerate_columns(part: Part) -> list[tuple[int, Column]]:
     """Return the features by index, followed by the table's own group as index -2 and its targets as index -1."""
     others = [(-2, part.group), *((-1, target) for target in part.targets)]
-    is_own = [column is not None and not isinstance(column.field, ExternalField) for _, column in others]
-    return [*enumerate(part.features), *compress(others, is_own)]  # type: ignore[list-item]
+    return [*enumerate(part.features), *((index, column) for index, column in others if column and is_stored(column))]
 
 
-def _restore_levels(part: Part, model: ModelInputs) -> Part:
-    """A level of the model, such as Namibia's "NA", is not a missing value."""
+def _apply_conventions(part: Part, options: ReadOptions, model: ModelInputs | None) -> Part:
+    """Apply `na_values`, whatever the format."""
+    table = part.table
 
-    def restore_column(column: Column, levels: tuple | None) -> Column:
-        if levels and isinstance(column.decode, MissingMarkerDecoder) and column.decode.is_default:
-            return column._replace(decode=replace(column.decode, markers=column.decode.markers.difference(levels)))
-        return column
+    def add_markers(column: Column, levels: tuple | None = None) -> Column:
+        markers = options.get_missing_markers(table.has_types, levels) if is_stored(column) else None
+        return column._replace(missing_markers=column.missing_markers | markers) if markers else column
 
-    features = (
-        restore_column(column, model.schema.categories.get(index)) for index, column in enumerate(part.features)
-    )
-    targets = tuple(restore_column(target, model.labels) for target in part.targets)
-    return part._replace(features=tuple(features), targets=targets)
+    if model and not isinstance(part.features, MatrixColumns):
+        features: Sequence[Column] = [
+            add_markers(column, model.schema.categories.get(i)) for i, column in enumerate(part.features)
+        ]
+    else:
+        features = map_columns(part.features, add_markers)
+    targets = tuple(add_markers(target, model and model.labels) for target in part.targets)
+    weight = part.weight and add_markers(part.weight)
+    return Part(table, map_columns(features, table.read_as_feature), targets, weight, part.group)
 
 
 def _assign_all(tables: Sequence[Table], roles: Roles, model: ModelInputs | None) -> tuple[Part, ...]:
@@ -117,29 +135,36 @@ def _assign_all(tables: Sequence[Table], roles: Roles, model: ModelInputs | None
 def _assign_columns(table: Table, roles: Roles, model: ModelInputs | None) -> Part:
     features = table.columns if roles.columns is None else tuple(map(table.find_readable_column, roles.columns))
     features = _remove_columns(features, [table.find_column(key) for key in roles.exclude])
-    *targets, weight, group = (
+    targets = [
+        column
+        for key in roles.targets
+        for column in ([key] if isinstance(key, Column) else table.find_target_columns(key))
+    ]
+    weight, group = (
         key if key is None or isinstance(key, Column) else table.find_readable_column(key)
-        for key in (*roles.targets, roles.weight, roles.group)
+        for key in (roles.weight, roles.group)
     )
     features = _remove_columns(features, [*targets, weight])
-    implied = None if targets else _find_implied_target(table, model)
+    implied = [] if targets else _find_implied_targets(table, model)
     if model:
-        features = _match_features(table, features, roles, model, [implied, _find_stored(table, model.schema.weight)])
+        features = _match_features(table, features, roles, model, [*implied, _find_stored(table, model.schema.weight)])
         weight = weight or _exclude_feature(_find_stored(table, model.schema.weight, model.schema), features)
     elif roles.columns is None:
-        features = _remove_columns(features, [implied])
-    targets = (targets or [_exclude_feature(implied, features)]) if roles.reads_targets else []
-    weight = weight if roles.reads_weights else None
-    return Part(table, features, tuple(filter(None, targets)), weight, group and table.read_exactly(group))
+        features = _remove_columns(features, implied)
+    targets = targets or [column for column in implied if column and _exclude_feature(column, features)]
+    group = table.read_exactly(group, CopyForm.NUMPY) if group and is_stored(group) else group
+    return Part(
+        table, features, tuple(targets if roles.reads_targets else ()), weight if roles.reads_weights else None, group
+    )
 
 
-def _find_implied_target(table: Table, model: ModelInputs | None) -> Column | None:
+def _find_implied_targets(table: Table, model: ModelInputs | None) -> Sequence[Column | None]:
     if model and model.schema.target is not None:
         if (column := _find_stored(table, model.schema.target, model.schema)) or table.has_names:
-            return column  # an unrelated column named y must not replace the stored target
-    elif model and table.path and (column := _find_stored(table, model.target_hint)):
-        return column
-    return _find_stored(table, table.default_target)
+            return [column]  # an unrelated column named y must not replace the stored target
+    elif model and table.is_file and (column := _find_stored(table, model.target_hint)):
+        return [column]
+    return table.matrices.get(table.default_target or "") or [_find_stored(table, table.default_target)]
 
 
 def _find_stored(table: Table, key: Key | None, schema: Schema | None = None) -> Column | None:
@@ -153,7 +178,7 @@ def _exclude_feature(column: Column | None, features: Sequence[Column]) -> Colum
     return column if len(_remove_columns(features, [column])) == len(features) else None
 
 
-def _remove_columns(features: Sequence[Column], columns: list[Column | None]) -> Sequence[Column]:
+def _remove_columns(features: Sequence[Column], columns: Sequence[Column | None]) -> Sequence[Column]:
     if not (keys := {(column.name, column.field) for column in columns if column}):
         return features
     if isinstance(features, MatrixColumns) and all(field != features.template.field for _, field in keys):
@@ -202,14 +227,3 @@ def _align_features(part: Part, first: Part) -> Part:
             f"and {part.table.name} has {format_names(names)}"
         )
     return part._replace(features=columns)
-
-
-def select_named_columns(parts: Sequence[Part], keys: Sequence[Key]) -> tuple[Part, ...]:
-    """Return parts whose features are the columns `keys`, read as text in all files if they are text in one."""
-    column_lists = [[part.table.find_readable_column(key) for key in keys] for part in parts]
-    text_indices = {index for columns in column_lists for index, column in enumerate(columns) if column.is_text}
-    tables = [
-        part.table.force_text({columns[index].field for index in text_indices})
-        for part, columns in zip(parts, column_lists, strict=True)
-    ]
-    return tuple(Part(table, tuple(table.read_exactly(table.find_column(key)) for key in keys)) for table in tables)

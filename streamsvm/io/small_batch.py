@@ -10,6 +10,7 @@ from narwhals.dependencies import is_pandas_dataframe
 from streamsvm.io.categories import CategoryEncoder
 from streamsvm.io.encoding import MIN_ROWS_FOR_MISSING_WARNING
 from streamsvm.io.memory import get_row_cells, is_frame
+from streamsvm.io.options import ReadOptions
 from streamsvm.io.sparse import is_sparse_matrix
 from streamsvm.model.schema import Schema
 
@@ -25,6 +26,8 @@ class SmallBatchConverter:
         self._schema, self._names = schema, list(schema.names or ())
         self._encoders = {index: CategoryEncoder(levels) for index, levels in schema.categories.items()}
         self._temporal_indices = frozenset(schema.temporal_kinds or ())
+        markers = ReadOptions().apply_schema(schema).missing_numbers
+        self._missing_numbers = np.array([*markers, *np.array(markers, np.float32)])
 
     def convert_rows(self, X: Any) -> np.ndarray | None:
         """Return the matrix that a source would give for X, or None if X needs a source."""
@@ -33,6 +36,10 @@ class SmallBatchConverter:
         try:
             matrix = self._convert_to_matrix(X)
         except KeyError, OverflowError, TypeError, ValueError:
+            return None
+        if len(self._missing_numbers) and np.isin(matrix, self._missing_numbers).any():
+            return None
+        if any((np.abs(matrix[:, i] - centre) > 180).any() for i, centre in self._schema.longitude_centres.items()):
             return None
         is_large = len(matrix) >= MIN_ROWS_FOR_MISSING_WARNING
         if is_large and np.isnan(matrix.min()) and np.isnan(matrix).mean(axis=0).max() > 0.5:

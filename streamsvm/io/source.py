@@ -1,7 +1,6 @@
 """A source: the rows of one or more tables, as features, target and weights."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,51 +8,40 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from streamsvm.io.categories import (
-    CategoryEncoder,
-    check_level_count,
-    convert_to_categories,
-    merge_levels,
-    normalize_category,
-    sort_levels,
-)
+from streamsvm.io.categories import check_level_count, merge_levels
 from streamsvm.io.chunk import Chunk, EstimatorArrays
 from streamsvm.io.encoding import FeatureEncoder, parse_column
+from streamsvm.io.kept_columns import KeptColumns
 from streamsvm.io.memory import build_role_table
-from streamsvm.io.options import Key, ReadOptions
-from streamsvm.io.roles import (
-    ExternalField,
-    ModelInputs,
-    Part,
-    Roles,
-    build_parts,
-    list_external_columns,
-    select_named_columns,
-)
-from streamsvm.io.schema_inference import find_feature_indices, infer_column_types, infer_schema
-from streamsvm.io.selection import BLOCK_ROWS, Selection, hash_groups, select_rows, split_rows
+from streamsvm.io.options import Key
+from streamsvm.io.roles import ExternalField, ModelInputs, Part, Roles, build_parts, is_stored, list_external_columns
+from streamsvm.io.rows import TableRows, compute_batch_size
+from streamsvm.io.schema_inference import collect_units, find_feature_indices, infer_schema
+from streamsvm.io.selection import BLOCK_ROWS, hash_groups, select_rows, split_rows
 from streamsvm.io.sparse import extract_sparse_matrix, is_sparse_field, normalize_sparse_rows
-from streamsvm.io.table import Batch, Column, MatrixColumns, RandomAccessTable, Table, get_column_names, get_fields
-from streamsvm.io.type_inference import ColumnType
-from streamsvm.io.values import TEXT, CodedArray, Values, convert_to_array, convert_to_codes, convert_to_numbers
-from streamsvm.model.schema import NUMBER, Schema, project_schema
+from streamsvm.io.table import (
+    Batch,
+    Column,
+    CopyForm,
+    MatrixColumns,
+    RandomAccessTable,
+    Table,
+    get_column_names,
+    get_fields,
+)
+from streamsvm.io.targets import TargetEncoder
+from streamsvm.io.values import TEXT, Values, convert_to_codes, convert_to_numbers
+from streamsvm.model.schema import RowProjection, Schema, project_schema
 
 if TYPE_CHECKING:
-    from streamsvm.model.projection import Projection, TrainingProjection
-
-CHUNK_VALUES = 1 << 20
-
-type ColumnSelector = Callable[[Part], Sequence[Column]]
+    from streamsvm.model.projection import TrainingProjection
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Source:
+class Source(TableRows):
     """Rows that are read one chunk at a time, any number of times. `open_source` creates one."""
 
-    parts: tuple[Part, ...]
     roles: Roles = field(default_factory=Roles)
-    options: ReadOptions = field(default_factory=ReadOptions)
-    selection: Selection | None = None
     model: ModelInputs | None = None  # set for prediction and scoring
     categorical_indices: frozenset[int] | None = None  # None: as the format declares
     missing_fractions: dict[int, float] | None = None  # set for training, and filled from the data profile
@@ -67,15 +55,6 @@ class Source:
         return f"<Source {self.name}: {self.n_rows:,} rows, {self.n_features} features{target}>"
 
     @property
-    def n_rows(self) -> int:
-        return self.selection.n_rows if self.selection else self.table_row_count
-
-    @property
-    def table_row_count(self) -> int:
-        """The number of rows before any split."""
-        return sum(part.table.n_rows for part in self.parts)
-
-    @property
     def n_features(self) -> int:
         """The width of a chunk, which is that of the projection if there is one."""
         return self._projection.width if self._projection else len(self.parts[0].features)
@@ -85,15 +64,9 @@ class Source:
         return all(is_sparse_field(part.features) for part in self.parts)
 
     @property
-    def _projection(self) -> Projection | TrainingProjection | None:
+    def _projection(self) -> RowProjection | TrainingProjection | None:
         schema = self.model and self.model.projected_schema
         return self.training_projection or (schema.projection if schema else None)
-
-    @property
-    def name(self) -> str:
-        other_count = len(self.parts) - 1
-        suffix = f" and {other_count} more file{'s' * (other_count > 1)}" if other_count else ""
-        return self.parts[0].table.name + suffix
 
     @property
     def _tables(self) -> list[Table]:
@@ -103,12 +76,16 @@ class Source:
 
     @property
     def paths(self) -> tuple[Path, ...]:
+        """The local files."""
         return tuple(table.path for table in self._tables if table.path)
 
     @property
     def is_readable_by_workers(self) -> bool:
-        """Whether a pickle is small and holds no rows, so that another process can read the files itself."""
-        return all(table.path and table.is_readable_by_workers for table in self._tables)
+        """Whether a pickle holds no rows and no credentials, so that another process can read the files."""
+        return all(
+            table.location and table.is_readable_by_workers and not table.location.has_credentials
+            for table in self._tables
+        )
 
     @property
     def is_random_access(self) -> bool:
@@ -159,25 +136,22 @@ class Source:
                     table.check_readable(table.column_by_name.get(column.name, column))
             for column in part.non_features:
                 table.check_readable(column)
-            target_fields = [key for key in get_fields(part.targets) if not isinstance(key, ExternalField)]
+            target_fields = get_fields(list(filter(is_stored, part.targets)))
             if target_fields and not self.options.allow_fill_rows:
                 table.check_complete([*get_fields(features), *target_fields])
-        return self.model.schema if self.model else infer_schema(self)
+        if not self.model:
+            return infer_schema(self, self.categorical_indices)
+        collect_units(self, self.model.schema.units, self.model.schema.target_units)
+        return self.model.schema
 
     @cached_property
+    def _target_encoder(self) -> TargetEncoder:
+        return TargetEncoder(self, self.model and self.model.labels)
+
+    @property
     def target_levels(self) -> np.ndarray | None:
         """The sorted labels of a text target, spelled as the model spells them."""
-        if len(self._target_types) != 1 or (levels := self._target_types[0].levels) is None:
-            return None
-        labels = {level if isinstance(level, str) else normalize_category(level) for level in levels}
-        encoder = CategoryEncoder((self.model and self.model.labels) or ())
-        if encoder.is_text:
-            labels = {encoder.levels[code] if (code := encoder.find_code(label)) >= 0 else label for label in labels}
-        return np.array(sorted(labels), str)
-
-    def row_number(self, index: int) -> int:
-        """Return the index of this source's row `index` in its files, which are counted consecutively."""
-        return self.selection.find_row_number(index) if self.selection else int(index)
+        return self._target_encoder.levels
 
     def iter_blocks(self, rows: int, start: int = 0) -> Iterator[Chunk]:
         """Yield chunks of at most `rows` rows from row `start` on. A text target is coded, with -1 for missing."""
@@ -187,7 +161,7 @@ class Source:
             return
         encoder = FeatureEncoder(self.schema, self.options, [part.features for part in self.parts])
         reports_missing = self.model is not None and self.missing_fractions is None  # unlike in training
-        for part, batch in self._iter_batches(lambda part: part.features, rows, start, with_non_features=True):
+        for part, batch in self.iter_batches(lambda part: part.features, rows, start, with_non_features=True):
             X = encoder.encode_batch(part.table, part.features, batch)
             if reports_missing:
                 encoder.count_missing(X)
@@ -200,8 +174,8 @@ class Source:
         schema, is_sparse, encoder = self._input_schema, self.is_sparse, None
         if not is_sparse:
             encoder = FeatureEncoder(schema, self.options, [part.features for part in self.parts])
-        rows = min(rows, BLOCK_ROWS if is_sparse else max(1, CHUNK_VALUES // schema.n_features))
-        for part, batch in self._iter_batches(lambda part: part.features, rows, start, with_non_features=True):
+        rows = min(rows, BLOCK_ROWS if is_sparse else compute_batch_size(schema.n_features))
+        for part, batch in self.iter_batches(lambda part: part.features, rows, start, with_non_features=True):
             X = normalize_sparse_rows(
                 encoder.encode_batch(part.table, part.features, batch)
                 if encoder
@@ -226,7 +200,9 @@ class Source:
     def _build_chunk(self, features: Any, part: Part, batch: Batch) -> Chunk:
         targets, weights = np.empty((features.shape[0], 0)), None
         if part.targets:
-            targets = self._encode_targets(part, [column.extract_values(batch) for column in part.targets])
+            targets = self._target_encoder.encode_columns(
+                part, [column.extract_values(batch) for column in part.targets]
+            )
         if part.weight:
             weights = parse_column(part.weight.extract_values(batch), part.table, part.weight, self.options)
             weights = np.ascontiguousarray(weights, np.float64)
@@ -254,7 +230,7 @@ class Source:
         [(2, 1), (1, 1)]
         """
         for chunk in self.iter_blocks(self.default_chunk_rows if chunk_rows is None else chunk_rows):
-            y = self._decode_targets(chunk.targets) if self.has_target else None
+            y = self._target_encoder.decode_matrix(chunk.targets) if self.has_target else None
             yield EstimatorArrays(chunk.features, y, chunk.weights)
 
     def read_y(self) -> np.ndarray:
@@ -262,7 +238,7 @@ class Source:
 
         Returns
         -------
-        ndarray of shape (n_rows,)
+        ndarray of shape (n_rows,) or (n_rows, n_targets)
             Missing values are NaN among numbers and None among labels.
 
         Examples
@@ -273,8 +249,9 @@ class Source:
         """
         if not self.has_target:
             raise ValueError(f"{self.name} has no target: name one with open_source(..., y=...)")
-        blocks = [self._encode_targets(part, columns) for part, columns in self.iter_columns(_get_targets, BLOCK_ROWS)]
-        return self._decode_targets(np.concatenate(blocks)) if blocks else np.empty(0)
+        encoder = self._target_encoder
+        blocks = [encoder.encode_columns(part, columns) for part, columns in self.iter_columns(_get_targets)]
+        return encoder.decode_matrix(np.concatenate(blocks)) if blocks else np.empty(0)
 
     def split(self, test_size: float = 0.2, random_state: Any = 0, groups: Any = None) -> tuple[Source, Source]:
         """Split the rows at random, without copying them.
@@ -311,23 +288,21 @@ class Source:
 
     def iter_kept_columns(self, keys: Sequence[Key], rows: int, start: int = 0) -> Iterator[list[np.ndarray]]:
         """Yield the columns `keys` in their stored types, at most `rows` rows at a time."""
-        source = Source(select_named_columns(self.parts, keys), selection=self.selection)
-        dtypes = [np.result_type(*(part.features[index].dtype for part in source.parts)) for index in range(len(keys))]
-        for _, columns in source.iter_columns(lambda part: part.features, rows, start):
-            yield [_convert_to_dtype(values, dtype) for values, dtype in zip(columns, dtypes, strict=True)]
+        return KeptColumns(self, keys, CopyForm.NUMPY).iter_batches(rows, start)
 
     def assign_roles(self, roles: Roles, model: ModelInputs | None = None) -> Source:
         """Return the same rows with other `roles`, read as `model` expects."""
         options = self.options.apply_schema(model.schema) if model else self.options
         parts = build_parts([part.table for part in self.parts], roles, options, model)
-        return Source(parts, roles, options, self.selection, model)
+        return Source(parts, options, self.selection, roles, model)
 
     def prepare_training(self, categorical_features: Any) -> Source:
         """Return the labelled rows, with the features of scikit-learn's `categorical_features` as categories."""
         source = replace(self.drop_unlabelled_rows(), missing_fractions={})
         if isinstance(categorical_features, str) and categorical_features == "from_dtype":
             return source
-        indices = set() if categorical_features is None else find_feature_indices(self, categorical_features)
+        specification = () if categorical_features is None else categorical_features
+        indices = find_feature_indices(specification, self.n_features, self.feature_names or ())
         return replace(source, categorical_indices=frozenset(indices))
 
     def attach_groups(self, group: Key | Column) -> Source:
@@ -341,7 +316,7 @@ class Source:
         schema, encoder = self.model.schema, FeatureEncoder(self.model.schema, self.options, [])
         new_levels: dict[int, set] = {index: set() for index in schema.categories}
         labels = {index: f"{self.name}: column {self.parts[0].features[index].name!r}" for index in new_levels}
-        batches = self._iter_batches(lambda part: [part.features[i] for i in new_levels], self.default_chunk_rows, 0)
+        batches = self.iter_batches(lambda part: [part.features[i] for i in new_levels], self.default_chunk_rows, 0)
         for part, batch in batches if new_levels else ():
             for index, levels in new_levels.items():
                 levels.update(encoder.find_unknown_levels(part.table, index, part.features[index], batch))
@@ -351,26 +326,26 @@ class Source:
         return replace(self, model=model, missing_fractions={})
 
     def drop_unlabelled_rows(self) -> Source:
-        """Drop the empty rows of text files, and the cells of grids that lack a target."""
+        """Drop the empty rows and totals of text files, and the cells of grids that lack a target."""
         if not self.has_target:
-            return self.drop_empty_rows()
-        if isinstance(self.parts[0].targets[0].field, ExternalField):
+            return self.drop_skipped_rows()
+        if not is_stored(self.parts[0].targets[0]):
             return self
         if not any(part.table.is_target_optional for part in self.parts):
-            return self.drop_empty_rows()
-        batches = Source(self.parts).iter_columns(_get_targets, BLOCK_ROWS)
+            return self.drop_skipped_rows()
+        batches = TableRows(self.parts).iter_columns(_get_targets)
         masks = (np.logical_and.reduce([_find_present(values) for values in columns]) for _, columns in batches)
         source = replace(self, selection=select_rows(masks, self.selection))
         if not source.n_rows:
             raise ValueError(f"{self.name}: the target {self.target_name!r} is missing in every row")
         return source
 
-    def drop_empty_rows(self) -> Source:
+    def drop_skipped_rows(self) -> Source:
         tables = [part.table for part in self.parts]
-        if not any(len(table.empty_rows) for table in tables):
+        if not any(len(table.skipped_rows) for table in tables):
             return self
         masks = (
-            np.isin(np.arange(start, min(start + BLOCK_ROWS, table.n_rows)), table.empty_rows, invert=True)
+            np.isin(np.arange(start, min(start + BLOCK_ROWS, table.n_rows)), table.skipped_rows, invert=True)
             for table in tables
             for start in range(0, table.n_rows, BLOCK_ROWS)
         )
@@ -391,124 +366,20 @@ class Source:
 
     @property
     def default_chunk_rows(self) -> int:
-        return max(1, min(BLOCK_ROWS, CHUNK_VALUES // self.n_features))
-
-    def _iter_batches(
-        self, select_columns: ColumnSelector, rows: int, start: int, with_non_features: bool = False
-    ) -> Iterator[tuple[Part, Batch]]:
-        if rows < 1 or start < 0:
-            raise ValueError(f"Expected at least 1 row per chunk and a start of 0 or more; got {rows} and {start}")
-        if start >= self.n_rows:
-            return
-        position, part_start = self.row_number(start), 0
-        for part in self.parts:
-            if position < part_start + part.table.n_rows:
-                others = get_fields(part.non_features) if with_non_features else []
-                fields = dict.fromkeys(get_fields(select_columns(part)) + others)
-                for row_count, batch in _iter_joined_batches(part, list(fields), rows, position, part_start):
-                    if not self.selection:
-                        yield part, batch
-                    elif len(indices := np.flatnonzero(self.selection.get_mask(position, position + row_count))):
-                        yield part, {key: _take_rows(values, indices) for key, values in batch.items()}
-                    position += row_count
-            part_start += part.table.n_rows
-
-    def iter_columns(self, select_columns: ColumnSelector, rows: int, start: int = 0) -> Iterator[tuple[Part, list]]:
-        for part, batch in self._iter_batches(select_columns, rows, start):
-            yield part, [column.extract_values(batch) for column in select_columns(part)]
-
-    @cached_property
-    def _target_types(self) -> list[ColumnType]:
-        """Text is parsed only in formats without types. Elsewhere it holds the user's labels."""
-        types = [ColumnType(kind=NUMBER)] * len(self.parts[0].targets)
-        has_text_labels = self.model and self.model.labels and isinstance(self.model.labels[0], str)
-        infer_by_index: dict[int, bool] = {}
-        for part in self.parts:
-            for index, target in enumerate(part.targets):
-                if target.is_text:
-                    is_typed = part.table.has_types or target.is_categorical or isinstance(target.field, ExternalField)
-                    infer_by_index[index] = infer_by_index.get(index, not has_text_labels) and not is_typed
-        inferred = infer_column_types(
-            self, lambda part: [_get_targets(part)[index] for index in infer_by_index], list(infer_by_index.values())
-        )
-        for index, column_type in zip(infer_by_index, inferred, strict=True):
-            if self.target_names and column_type.levels is not None:
-                raise ValueError(
-                    f"{self.name}: the target {self.target_names[index]!r} holds text, such as "
-                    f"{sort_levels(column_type.levels)[:1]}; expected numbers"
-                )
-            types[index] = column_type
-        return types
-
-    @cached_property
-    def _label_encoder(self) -> CategoryEncoder | None:
-        return None if self.target_levels is None else CategoryEncoder(self.target_levels.tolist())
-
-    @cached_property
-    def _target_dtype(self) -> np.dtype:
-        targets = [target for part in self.parts for target in part.targets]
-        dtypes = {np.float64 if target.is_text or self.target_names else target.dtype for target in targets}
-        return np.result_type(*(convert_to_numbers(np.empty(0, dtype)) for dtype in dtypes))
-
-    def _encode_targets(self, part: Part, columns: list[Values]) -> np.ndarray:
-        if self._label_encoder:
-            coded = convert_to_categories(columns[0])
-            return coded.map_levels(self._label_encoder.find_codes(coded.levels), -1)[:, None]
-        vectors = [
-            parse_column(values, part.table, column, self.options, kind or NUMBER, style)
-            for values, column, (_, kind, style) in zip(columns, part.targets, self._target_types, strict=True)
-        ]
-        return np.stack(vectors, axis=1, dtype=np.result_type(self._target_dtype, *vectors))
-
-    def _decode_targets(self, targets: np.ndarray) -> np.ndarray:
-        y = targets if self.target_names else targets[:, 0]
-        if self.target_levels is None:
-            return y
-        return np.append(self.target_levels.astype(object), [None])[y] if (y < 0).any() else self.target_levels[y]
+        return compute_batch_size(self.n_features)
 
     def _iter_split_keys(self, groups: Any) -> Iterator[np.ndarray]:
         if groups is None:
             count = self.table_row_count
             return (np.arange(i, min(i + BLOCK_ROWS, count), dtype=np.uint64) for i in range(0, count, BLOCK_ROWS))
         group = groups if isinstance(groups, str | int) else self.build_external_columns(groups, "groups")[0]
-        batches = replace(self.attach_groups(group), selection=None).iter_columns(_get_group, BLOCK_ROWS)
+        batches = replace(self.attach_groups(group), selection=None).iter_columns(lambda part: part.non_features[-1:])
         return (hash_groups(values) for _, (values,) in batches)
-
-
-def _iter_joined_batches(part: Part, fields: list, rows: int, start: int, offset: int) -> Iterator[tuple[int, Batch]]:
-    """Yield the table's batches with the external fields added. The table begins at row `offset` of the source."""
-    with ExitStack() as stack:
-        readers = {
-            key: stack.enter_context(key.table.open_reader([key.field]))
-            for key in fields
-            if isinstance(key, ExternalField)
-        }
-        for row_count, batch in part.table.iter_batches([f for f in fields if f not in readers], rows, start - offset):
-            for key, read_rows in readers.items():
-                (batch[key],) = read_rows(start, start + row_count).values()
-            yield row_count, batch
-            start += row_count
 
 
 def _get_targets(part: Part) -> list[Column]:
     return [part.table.check_readable(target) for target in part.targets]
 
 
-def _get_group(part: Part) -> list[Column]:
-    return [part.group] if part.group else []
-
-
 def _find_present(values: Values) -> np.ndarray:
     return convert_to_codes(values).codes >= 0 if values.dtype == TEXT else ~np.isnan(convert_to_numbers(values))
-
-
-def _take_rows(values: Values, indices: np.ndarray) -> Values:
-    return values.take(indices, axis=0) if isinstance(values, np.ndarray) else values[indices]
-
-
-def _convert_to_dtype(values: Values, dtype: np.dtype) -> np.ndarray:
-    """Convert a column to the type that it has across all files."""
-    if dtype == TEXT and values.dtype != TEXT:
-        coded = convert_to_codes(values)
-        values = CodedArray(coded.codes, np.array([normalize_category(level) for level in coded.levels.tolist()], TEXT))
-    return convert_to_array(values).astype(dtype, copy=False)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from streamsvm.io.table import Batch, Column, MatrixColumns
+from streamsvm.io.values import mask_markers
 from streamsvm.model.schema import MAX_SPARSE_COLUMNS
 
 MAX_BATCH_VALUES = 1 << 19
@@ -31,15 +32,6 @@ def build_sparse_columns(field: Any, column_count: int, dtype: np.dtype, name: s
     return MatrixColumns(Column("", dtype, field, decode=convert_to_dense), column_count)
 
 
-def build_csr_array(values: np.ndarray, indices: np.ndarray, row_offsets: np.ndarray, column_count: int) -> Any:
-    """The first of `row_offsets` is that of `values[0]`, and may be above 0."""
-    from scipy.sparse import csr_array  # deferred: dense data needs no SciPy
-
-    matrix = csr_array((values, indices, row_offsets - row_offsets[0]), (len(row_offsets) - 1, column_count))
-    matrix.check_format()  # SciPy's compiled code trusts the indices
-    return matrix
-
-
 def find_batch_boundaries(row_offsets: np.ndarray) -> np.ndarray:
     """Return the rows at which the count of stored values passes a multiple of `MAX_BATCH_VALUES`."""
     limits = np.arange(int(row_offsets[0]) + MAX_BATCH_VALUES, int(row_offsets[-1]), MAX_BATCH_VALUES)
@@ -55,6 +47,9 @@ def is_sparse_field(columns: Sequence[Column]) -> bool:
 def extract_sparse_matrix(columns: Sequence[Column], batch: Batch) -> Any:
     """Return the `columns` of a sparse field."""
     matrix = batch[columns[0].field]
+    if markers := columns[0].missing_markers:
+        matrix = matrix.copy()
+        matrix.data = np.ma.filled(mask_markers(matrix.data, markers), 0)  # type: ignore[arg-type]
     return matrix if isinstance(columns, MatrixColumns) else matrix[:, [column.position for column in columns]]
 
 

@@ -2,23 +2,38 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamsvm.io.locations import Location
 from streamsvm.io.options import Key, ReadOptions
-from streamsvm.io.values import TEXT, Values
+from streamsvm.io.values import TEXT, Values, mask_markers
 
 MAX_COLUMNS = 100_000
+MAX_TARGETS = 256
+CHUNK_VALUES = 1 << 20
 _MAX_LISTED_COLUMNS = 10_000
+_DUPLICATE_ERROR = "shares its name with another column: make the names unique"
 
 type Batch = dict[Hashable, Any]  # the same rows of each requested field
 type RowReader = Callable[[int, int], Any]  # reads the rows from `start` to `stop`
+
+
+class CopyForm(Enum):
+    """How an output format takes the columns that are copied to it."""
+
+    NUMPY = auto()
+    ARROW = auto()  # as the original Arrow array, if there is one
+    TEXT = auto()  # as NumPy arrays, with the original spelling if there is one
 
 
 class Column(NamedTuple):
@@ -32,7 +47,10 @@ class Column(NamedTuple):
     decode: Callable[[Any], Values] | None = None
     is_categorical: bool = False  # as declared by the format
     time_zone: str | None = None  # of timestamps, whose values are in UTC
-    arrow_type: Any = None  # restored by `keep`, if `dtype` cannot express it
+    units: str = ""  # of numbers, in CF's notation
+    missing_markers: frozenset = frozenset()  # decoded values that count as missing
+    is_lossless: bool = True  # False if parsing changed a value, such as +49 or a 17-digit id among floats
+    arrow_field: Any = None  # set if the values are Arrow arrays, for `CopyForm.ARROW`
     error: str | None = None  # why it cannot be read; raised only if the column is used
 
     @property
@@ -45,7 +63,8 @@ class Column(NamedTuple):
             raw = raw[self.member]
         if self.position is not None:
             raw = raw[:, self.position]
-        return raw if self.decode is None else self.decode(raw)
+        values = raw if self.decode is None else self.decode(raw)
+        return mask_markers(values, self.missing_markers) if self.missing_markers else values
 
 
 @dataclass(frozen=True)
@@ -62,7 +81,13 @@ class MatrixColumns(Sequence[Column]):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(position := range(self.column_count)[key], range):
             return tuple(map(self.__getitem__, position))
-        return self.template._replace(name=self.names[position] if self.names else f"x{position}", position=position)
+        name = self.names[position] if self.names else f"x{position}"
+        error = _DUPLICATE_ERROR if name in self._duplicate_names else None
+        return self.template._replace(name=name, position=position, error=error)
+
+    @cached_property
+    def _duplicate_names(self) -> set[str]:
+        return {name for name, count in Counter(self.names).items() if count > 1}
 
     @cached_property
     def _position_by_name(self) -> dict[str, int]:
@@ -75,15 +100,19 @@ class MatrixColumns(Sequence[Column]):
         return self[int(name[1:])] if is_valid else None
 
 
+def map_columns(columns: Sequence[Column], convert: Callable[[Column], Column]) -> Sequence[Column]:
+    if isinstance(columns, MatrixColumns):
+        return replace(columns, template=convert(columns.template))
+    return tuple(map(convert, columns))
+
+
 def get_column_names(columns: Sequence[Column]) -> tuple[str, ...]:
     return (isinstance(columns, MatrixColumns) and columns.names) or tuple(column.name for column in columns)
 
 
-def build_matrix_columns(
-    field: Hashable, column_count: int, dtype: np.dtype, decode: Callable | None = None
-) -> MatrixColumns:
+def build_matrix_columns(template: Column, column_count: int) -> MatrixColumns:
     check_column_count(column_count)
-    return MatrixColumns(Column("", dtype, field, decode=decode), column_count)
+    return MatrixColumns(template, column_count)
 
 
 def check_column_count(column_count: int) -> None:
@@ -95,15 +124,16 @@ class Table(ABC):
     """One file or array. It holds no open file, so it can be pickled and read by several threads."""
 
     name: str
-    path: Path | None = None
+    location: Location | None = None
     n_rows: int
     columns: Sequence[Column]  # the default features
     extra_columns: tuple[Column, ...] = ()  # used only if requested by name
+    matrices: Mapping[str, tuple[Column, ...]] = {}  # groups of `extra_columns` that can be a multi-output target
     has_names: bool = True  # False if the names are generated from indices
     has_types: bool = True  # False if the format stores every value as text
     decimal: str = "."  # of numbers that are stored as text
-    empty_rows: np.ndarray = np.empty(0, np.int64)  # indices of rows that have no value in any column
-    is_readable_by_workers: bool = True  # False if loading its pickle would parse its file again
+    skipped_rows: np.ndarray = np.empty(0, np.int64)  # indices of empty rows and totals, which only get predictions
+    is_readable_by_workers: bool = True  # of a file; False if its pickle cannot simply open it again
     is_target_optional: bool = False  # whether training skips rows with a missing target
     width_advice: str = ""  # ends the message about a wrong number of features
 
@@ -112,8 +142,16 @@ class Table(ABC):
         """Yield (row count, batch) from row `start` on, with at most `batch_size` rows each."""
 
     @property
+    def path(self) -> Path | None:
+        return self.location.path if self.location else None
+
+    @property
+    def is_file(self) -> bool:
+        return self.location is not None
+
+    @property
     def default_target(self) -> str | None:
-        return "y" if self.path and "y" in self.column_by_name else None
+        return "y" if self.is_file and ("y" in self.column_by_name or "y" in self.matrices) else None
 
     @property
     def stored_options(self) -> dict[str, Any]:
@@ -128,7 +166,10 @@ class Table(ABC):
         """Return the table without type inference for `fields`."""
         return self
 
-    def read_exactly(self, column: Column) -> Column:
+    def read_as_feature(self, column: Column) -> Column:
+        return column
+
+    def read_exactly(self, column: Column, form: CopyForm) -> Column:
         """Return a variant of `column` that loses no digits, for copying it."""
         return column
 
@@ -142,9 +183,7 @@ class Table(ABC):
         is_wide = isinstance(self.columns, MatrixColumns) and len(self.columns) > _MAX_LISTED_COLUMNS
         for column in (*(() if is_wide else self.columns), *self.extra_columns):
             duplicate = columns.get(column.name)
-            columns[column.name] = (
-                duplicate._replace(error="shares its name with another column") if duplicate else column
-            )
+            columns[column.name] = duplicate._replace(error=_DUPLICATE_ERROR) if duplicate else column
         return columns
 
     def get_column(self, name: str) -> Column | None:
@@ -182,6 +221,9 @@ class Table(ABC):
     def find_readable_column(self, key: Key) -> Column:
         return self.check_readable(self.find_column(key))
 
+    def find_target_columns(self, key: Key) -> tuple[Column, ...]:
+        return (isinstance(key, str) and self.matrices.get(key.rpartition("/")[2])) or (self.find_readable_column(key),)
+
     def check_readable(self, column: Column) -> Column:
         if column.error:
             raise ValueError(f"{self.name}: column {column.name!r} {column.error}")
@@ -206,16 +248,18 @@ class RandomAccessTable(Table):
                     start = stop
 
 
-def buffer_reads(read_rows: RowReader, block_size: int, row_count: int) -> RowReader:
-    """Serve sequential reads from aligned blocks of `block_size` rows, so that a storage chunk is decoded once."""
+def buffer_reads(read_rows: RowReader, block_starts: Sequence[int], row_count: int) -> RowReader:
+    """Serve sequential reads from whole blocks, so that a storage chunk is decoded once. The first starts at 0."""
     cache: dict[int, np.ndarray] = {}
 
     def read_buffered(start: int, stop: int) -> np.ndarray:
         slices = []
-        for offset in range(start - start % block_size, stop, block_size):
-            if offset not in cache:
+        for index in range(bisect_right(block_starts, start) - 1, bisect_right(block_starts, stop - 1)):
+            if (offset := block_starts[index]) not in cache:
                 cache.clear()
-                cache[offset] = read_rows(offset, min(offset + block_size, row_count))
+                cache[offset] = read_rows(
+                    offset, block_starts[index + 1] if index + 1 < len(block_starts) else row_count
+                )
             slices.append(cache[offset][max(start - offset, 0) : stop - offset])
         return concatenate_rows(slices)
 
@@ -223,9 +267,7 @@ def buffer_reads(read_rows: RowReader, block_size: int, row_count: int) -> RowRe
 
 
 def concatenate_rows(arrays: list[np.ndarray]) -> np.ndarray:
-    if len(arrays) == 1:
-        return arrays[0]
-    return np.ma.concatenate(arrays) if any(map(np.ma.isMaskedArray, arrays)) else np.concatenate(arrays)
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def get_fields(columns: Sequence[Column]) -> list[Hashable]:

@@ -1,56 +1,41 @@
-"""A cache of parsed text in an unnamed temporary file, which is deleted however the process ends."""
+"""Unnamed temporary files, which are deleted however the process ends, and a cache of parsed text in one."""
 
-import json
 import os
+import pickle
 import tempfile
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import psutil
 
 from streamsvm._utils.atomic_write import annotate_disk_full_error
 
-CacheEntry = tuple[int, int]  # offset and size of an index of arrays
+type CacheEntry = tuple[int, int]  # size and offset
 
 
 class TextCache:
-    """Lists of arrays, written by one thread and then read by any. A file is made on the first write."""
+    """Values that are written by one thread and then read by any. No other process can open the file by name."""
 
     def __init__(self) -> None:
-        self._directory = get_disk_temp_directory()
-        self._descriptor: int | None = None
-        self._end = 0
+        self._directory, self._descriptor = get_disk_temp_directory(), open_unnamed_file(self)
 
-    def write_arrays(self, arrays: Sequence[np.ndarray]) -> CacheEntry:
-        index = [(array.dtype.str, len(array), self._append_bytes(array.tobytes())) for array in arrays]
-        encoded = json.dumps(index).encode()
-        return self._append_bytes(encoded), len(encoded)
+    def write_value(self, value: Any) -> CacheEntry:
+        with annotate_disk_full_error(self._directory), open(self._descriptor, "ab", closefd=False) as file:
+            offset = file.tell()
+            pickle.dump(value, file)
+            return file.tell() - offset, offset
 
-    def read_arrays(self, entry: CacheEntry, positions: Sequence[int]) -> list[np.ndarray]:
-        index = json.loads(self._read_into(np.empty(entry[1], np.uint8), entry[0]).tobytes())
-        return [
-            self._read_into(np.empty(length, dtype), offset)
-            for dtype, length, offset in (index[position] for position in positions)
-        ]
+    def read_value(self, entry: CacheEntry) -> Any:
+        return pickle.loads(os.pread(self._descriptor, *entry))
 
-    def _append_bytes(self, data: bytes) -> int:
-        offset = self._end
-        with annotate_disk_full_error(self._directory):
-            if self._descriptor is None:
-                with tempfile.TemporaryFile(dir=self._directory) as file:
-                    self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor)
-            while self._end < offset + len(data):
-                self._end += os.pwrite(self._descriptor, memoryview(data)[self._end - offset :], self._end)
-        return offset
 
-    def _read_into(self, array: np.ndarray, offset: int) -> np.ndarray:
-        assert self._descriptor is not None
-        if os.preadv(self._descriptor, [array.view(np.uint8).data], offset) != array.nbytes:
-            raise OSError(f"A temporary file in {self._directory} is shorter than it was written")
-        return array
+def open_unnamed_file(owner: object) -> int:
+    """Return the descriptor of a new file, which is closed when `owner` is collected."""
+    with tempfile.TemporaryFile(dir=get_disk_temp_directory()) as file:
+        descriptor = os.dup(file.fileno())
+    weakref.finalize(owner, os.close, descriptor)
+    return descriptor
 
 
 def get_disk_temp_directory() -> Path:

@@ -10,7 +10,7 @@ from streamsvm.model.schema import DURATION, NUMBER, TIMESTAMP
 
 CURRENCY_SYMBOLS = "$€£¥"
 # For numbers: the decimal mark, then the thousands separator. For timestamps: the field order, or a strptime format.
-STYLES = {NUMBER: (".", ".,", ",", ",."), TIMESTAMP: ("", "dmy", "mdy"), DURATION: ("",)}
+STYLES = {NUMBER: (".", ".,", ",", ",."), TIMESTAMP: ("", "dmy", "mdy", "ymd"), DURATION: ("",)}
 
 _NUMBER_TRANSLATION = str.maketrans("−–'’", "--  ", CURRENCY_SYMBOLS)
 _DIGIT_GROUPS = {"": r"(?: \d{3})+", ".": r"(?:[. ]\d{3})+", ",": r"(?:[, ]\d{3})+|(?:,\d\d)+,\d{3}"}  # last: Indian
@@ -24,7 +24,10 @@ _DURATION = re.compile(rf"(?:(-?\d+) days?,? ?\+?)?(?:{_CLOCK})?")
 _DATE_AND_CLOCK = re.compile(rf"(.+?)(?:[ T,]+({_CLOCK}))?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d{8}T\d{4}")
 _DATE_FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%b %Y", "%B %Y")
-_ORDERED_DATE_FORMATS = {"dmy": ("%d %m %Y",), "mdy": ("%m %d %Y",)}
+# With a year of two digits, only these forms are dates: 1.2.10 is a version.
+_SHORT_YEAR_DATES = {"mdy": r"\d\d?[-/]\d\d?[-/]\d\d", "ymd": r"\d\d[-/]\d\d[-/]\d\d"}
+_SHORT_YEAR_DATES["dmy"] = _SHORT_YEAR_DATES["mdy"] + r"|\d\d\.\d\d\.\d\d"
+_ORDERED_DATE_FORMATS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
 
 
 def parse_text(text: str, kind: str, style: str) -> float:
@@ -87,6 +90,8 @@ def _parse_date(text: str, style: str) -> float:
     if quarter := re.fullmatch(r"(\d{4})[- ]?Q([1-4])", text):
         text = f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}"
     fields = re.sub(r"[-/., ]+", " ", text)
+    if not re.search(r"\d{4}", text) and not re.fullmatch(_SHORT_YEAR_DATES.get(style, ""), text):
+        style = ""
     formats = ("%Y %m",) if re.fullmatch(r"\d{4}-\d\d", text) else _ORDERED_DATE_FORMATS.get(style, ()) + _DATE_FORMATS
     for date_format in formats:
         with suppress(ValueError):

@@ -9,6 +9,7 @@ import xxhash
 
 from streamsvm.io.categories import MAX_LEVELS, check_level_count, fold_spelling, normalize_category, sort_levels
 from streamsvm.io.options import ReadOptions
+from streamsvm.io.rows import TableRows
 from streamsvm.io.text_parsing import CURRENCY_SYMBOLS, STYLES, parse_text
 from streamsvm.io.values import TEXT, Values, convert_to_codes, convert_to_numbers
 from streamsvm.model.schema import NUMBER, TIMESTAMP
@@ -38,6 +39,23 @@ class ColumnType(NamedTuple):
     levels: tuple | None = None
     kind: str | None = None
     style: str | None = None
+
+
+def infer_column_types(rows: TableRows, role: str, infer_by_index: dict[int, bool]) -> dict[int, ColumnType]:
+    """Profile some "features" or "targets" in one pass. Text is parsed only if its flag is set."""
+    has_types = all(part.table.has_types for part in rows.parts)
+    decimal = min(part.table.decimal for part in rows.parts)  # "," if any table uses it
+    columns = getattr(rows.parts[0], role)
+    profiles = {
+        index: ColumnProfile(f"{rows.name}: column {columns[index].name!r}", rows.options, has_types, decimal, infer)
+        for index, infer in infer_by_index.items()
+    }
+    start = 0
+    for _, batch in rows.iter_columns(lambda part: [getattr(part, role)[index] for index in profiles]):
+        for profile, values in zip(profiles.values(), batch, strict=True):
+            profile.add_values(values, start)
+        start += len(batch[0])
+    return {index: profile.infer_type(rows.row_number) for index, profile in profiles.items()}
 
 
 class ColumnProfile:

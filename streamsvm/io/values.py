@@ -68,6 +68,15 @@ def apply_mask(values: np.ndarray, is_missing: np.ndarray) -> np.ndarray:
     return np.ma.MaskedArray(values, is_missing) if is_missing.any() else values
 
 
+def mask_markers(values: Values, markers: frozenset) -> Values:
+    """Make the values missing that equal one of the texts or numbers `markers`."""
+    if isinstance(values, CodedArray):
+        levels = (level.strip() if isinstance(level, str) else level for level in values.levels.tolist())
+        return values.select_levels(np.array([level not in markers for level in levels], bool))
+    numbers = [marker for marker in markers if not isinstance(marker, str) and values.dtype.kind in "iuf"]
+    return apply_mask(values, np.any([np.ma.getdata(values) == number for number in numbers], axis=0))
+
+
 def convert_to_numbers(values: Values) -> np.ndarray:
     """Convert a column that is not text to numbers: times to seconds, and missing values to NaN."""
     array = convert_to_array(values)
@@ -96,7 +105,7 @@ def convert_objects(objects: Any, block_size: int = 1 << 16) -> Values:
 
 def convert_coded_objects(codes: np.ndarray, items: list) -> Values:
     """Like `convert_objects`, for the objects `items[codes]`. The code -1 is a missing value."""
-    is_present = np.array([not _is_missing(item) for item in items], bool)
+    is_present = np.array([not is_missing(item) for item in items], bool)
     present = CodedArray(codes, np.fromiter(items, TEXT, len(items))).select_levels(is_present)
     values = CodedArray(present.codes, _infer_array(present.levels.tolist()))
     return values if values.dtype == TEXT else convert_to_array(values)
@@ -112,7 +121,12 @@ def _infer_array(items: list) -> np.ndarray:
             if all(isinstance(time, time_type) for time in times):
                 return np.array(times, dtype)
     items = [float(item) if isinstance(item, np.floating) else item for item in items]
-    return np.array([item.decode() if isinstance(item, bytes) else str(item) for item in items], TEXT)
+    return np.array(list(map(convert_to_text, items)), TEXT)
+
+
+def convert_to_text(item: Any) -> str:
+    """Invalid bytes stay visible and distinct; an error would make the data unusable."""
+    return item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item)
 
 
 def _convert_time(item: Any) -> Any:
@@ -128,6 +142,6 @@ def _convert_time(item: Any) -> Any:
     return item
 
 
-def _is_missing(item: Any) -> bool:
+def is_missing(item: Any) -> bool:
     differs = item != item  # for pandas' NA this is NA again, which has no truth value
     return item is None or not isinstance(differs, bool | np.bool_) or bool(differs)

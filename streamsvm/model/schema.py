@@ -1,13 +1,26 @@
 """The input columns that a model was trained on, and how prediction inputs must be read."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from streamsvm.model.projection import Projection
+import numpy as np
 
 NUMBER, TIMESTAMP, DURATION = "number", "timestamp", "duration"
 MAX_SPARSE_COLUMNS = 1 << 20  # the default width of scikit-learn's HashingVectorizer
+
+
+class RowProjection(Protocol):
+    """What a schema's users need of `model.projection.Projection`, which imports this module."""
+
+    @property
+    def offsets(self) -> np.ndarray: ...
+    @property
+    def copied_columns(self) -> np.ndarray: ...
+    @property
+    def width(self) -> int: ...
+    def project_rows(self, X: Any) -> np.ndarray: ...
+    def distribute_importances(self, importances: np.ndarray, input_count: int) -> np.ndarray: ...
+    def name_arrays(self) -> dict[str, np.ndarray]: ...
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,12 @@ class Schema:
         The number of columns of a training table without names.
     read_options : dict
         Reader options that training decided, such as `na_values` or LIBSVM's `zero_based`.
-    projection : Projection or None
+    units, target_units : dict
+        The CF units of the numeric features and targets that have any, by index. Any spelling of a longitude's or a
+        latitude's units is stored as "degrees_east" or "degrees_north".
+    longitude_centres : dict
+        The middle of each longitude's training range, by feature index. Inputs are shifted to within 180° of it.
+    projection : RowProjection or None
         The map from wide sparse input to the features, which are then its coordinates.
     projected_from : Schema or None
         The input columns of `projection`.
@@ -52,7 +70,10 @@ class Schema:
     column_indices: tuple[int, ...] | None = field(default=None, compare=False, repr=False)
     column_count: int | None = field(default=None, compare=False, repr=False)
     read_options: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    projection: Projection | None = field(default=None, compare=False, repr=False)
+    units: dict[int, str] = field(default_factory=dict, compare=False, repr=False)
+    target_units: dict[int, str] = field(default_factory=dict, compare=False, repr=False)
+    longitude_centres: dict[int, float] = field(default_factory=dict, compare=False, repr=False)
+    projection: RowProjection | None = field(default=None, compare=False, repr=False)
     projected_from: Schema | None = field(default=None, repr=False)
 
     @property
@@ -61,7 +82,7 @@ class Schema:
         return self.projected_from or self
 
 
-def project_schema(schema: Schema, projection: Projection, score_count: int) -> Schema:
+def project_schema(schema: Schema, projection: RowProjection, score_count: int) -> Schema:
     """Return the schema of the coordinates of `projection`, of which the first `score_count` are linear scores."""
     names = (
         *(f"linear_score({index})" for index in range(score_count)),
@@ -85,6 +106,9 @@ def serialize_schema(schema: Schema) -> dict[str, Any]:
         "weight_column": schema.weight,
         "column_indices": _convert_to_list(schema.column_indices),
         "column_count": schema.column_count,
+        "units": _convert_to_pairs(schema.units),
+        "target_units": _convert_to_pairs(schema.target_units),
+        "longitude_centres": _convert_to_pairs(schema.longitude_centres),
         "read_options": {
             name: list(value) if isinstance(value, tuple) else value for name, value in schema.read_options.items()
         },
@@ -111,10 +135,10 @@ def deserialize_schema(description: dict[str, Any]) -> Schema:
             raise ValueError(f"{key} has an entry that is not of type {item_type.__name__}")
         return None if items is None else tuple(items)
 
-    def get_feature_mapping(key: str, value_type: Any) -> dict | None:
+    def get_feature_mapping(key: str, value_type: Any, count: float = n_features) -> dict | None:
         pairs = get_value(key, list | tuple)
         for index, value in pairs or ():
-            if type(index) is not int or not 0 <= index < n_features or not isinstance(value, value_type):
+            if type(index) is not int or not 0 <= index < count or not isinstance(value, value_type):
                 raise ValueError(f"{key} has an invalid entry for feature {index!r}; n_features={n_features}")
         return None if pairs is None else dict(pairs)
 
@@ -137,6 +161,9 @@ def deserialize_schema(description: dict[str, Any]) -> Schema:
         get_feature_list("column_indices", int),
         get_value("column_count", int),
         {name: tuple(value) if isinstance(value, list) else value for name, value in read_options.items()},
+        get_feature_mapping("units", str) or {},
+        get_feature_mapping("target_units", str, np.inf) or {},
+        get_feature_mapping("longitude_centres", float) or {},
     )
 
 

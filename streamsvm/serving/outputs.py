@@ -27,6 +27,7 @@ from streamsvm._utils.atomic_write import (
 )
 from streamsvm.execution.journal import Journal, Record
 from streamsvm.io import Source
+from streamsvm.io.kept_columns import KeptColumns
 from streamsvm.io.table import Column
 from streamsvm.io.values import TEXT, convert_objects, convert_to_array
 from streamsvm.serving.results import ResultColumn, RowStream
@@ -70,33 +71,35 @@ def write_predictions(
         raise ValueError(f"{path} is the input itself: write the predictions to another file")
     keys = [] if keep is None else [keep] if isinstance(keep, str | int) else list(keep)
     labels = () if column_labels is None else column_labels
-    kept_columns = _find_kept_columns(source, keys, [name, *(f"{name}_{label}" for label in labels)])
+    kept = KeptColumns(source, keys, output_format.copy_form)
+    _check_unique_names(kept.columns, [name, *(f"{name}_{label}" for label in labels)])
     with annotate_disk_full_error(target), _open_journal(target) as journal:
         records = _predict_blocks(
             source, journal, predict, fingerprint, rows, progress or (lambda n: None), predict_remotely
         )
         predictions = RowStream(_load_predictions(journal, record) for record in records)
         batches = (
-            [ResultColumn(column.name, values, None, column) for column, values in zip(kept_columns, kept, strict=True)]
+            [
+                ResultColumn(column.name, values, None, column)
+                for column, values in zip(kept.columns, arrays, strict=True)
+            ]
             + [ResultColumn(name, predictions.take_rows(block_size), column_labels)]
-            for block_size, kept in _iter_kept_batches(source, keys, min(rows, MAX_BATCH_ROWS))
+            for block_size, arrays in _iter_kept_batches(kept, source.n_rows, min(rows, MAX_BATCH_ROWS))
         )
         with replace_file_atomically(target) as temporary_path:
             output_format.write_file(temporary_path, batches, source)
 
 
-def _find_kept_columns(source: Source, keys: list, result_names: list[str]) -> list[Column]:
-    columns, *_ = ([part.table.find_readable_column(key) for key in keys] for part in source.parts)
+def _check_unique_names(columns: Sequence[Column], result_names: list[str]) -> None:
     counts = Counter([*(column.name for column in columns), *set(result_names)])
     if duplicates := [name for name, count in counts.items() if count > 1]:
         raise ValueError(f"The output would have two columns named {duplicates[0]!r}: remove it from keep")
-    return columns
 
 
-def _iter_kept_batches(source: Source, keys: list, rows: int) -> Iterator[tuple[int, list[np.ndarray]]]:
-    if keys:
-        return ((len(columns[0]), columns) for columns in source.iter_kept_columns(keys, rows))
-    return ((min(rows, source.n_rows - start), []) for start in range(0, source.n_rows, rows))
+def _iter_kept_batches(kept: KeptColumns, row_count: int, batch_size: int) -> Iterator[tuple[int, list]]:
+    if kept.columns:
+        return ((len(arrays[0]), arrays) for arrays in kept.iter_batches(batch_size))
+    return ((min(batch_size, row_count - start), []) for start in range(0, row_count, batch_size))
 
 
 @contextmanager

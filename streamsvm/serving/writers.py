@@ -1,4 +1,4 @@
-"""Tables of results as HDF5, netCDF, Parquet or CSV, written a batch of rows at a time."""
+"""Tables of results as HDF5, netCDF, Zarr, Parquet or CSV, written a batch of rows at a time."""
 
 import gzip
 from collections.abc import Callable
@@ -12,23 +12,26 @@ import numpy as np
 
 from streamsvm._utils.optional_imports import import_optional
 from streamsvm.io.source import Source
-from streamsvm.serving.netcdf_writer import check_netcdf_source, write_netcdf
-from streamsvm.serving.results import Batches, ResultColumn, convert_to_storable
+from streamsvm.io.table import CopyForm
+from streamsvm.serving.grid_writer import check_grid_source, write_netcdf, write_zarr
+from streamsvm.serving.results import ArrayEncoder, Batches, ResultColumn
 
 FORMULA_PREFIX = r"^(\s*[-=+@]|[\t\r])"
-SIGNED_NUMBER = r"^[-+][0-9]+(\.[0-9]+)?$"
+SIGNED_NUMBER = r"^[-+][0-9.,]*([eE][-+]?[0-9]+)?$"
 
 
 class OutputFormat(NamedTuple):
     write_file: Callable[[Path, Batches, Source], None]
-    library: str = "h5py"
+    libraries: tuple[str, ...] = ()
+    copy_form: CopyForm = CopyForm.NUMPY
     check_source: Callable[[Source], None] = lambda source: None
 
 
 def select_output_format(path: Path) -> OutputFormat:
     for suffix, output_format in OUTPUT_FORMATS.items():
         if path.name.lower().endswith(suffix):
-            import_optional(output_format.library, f"Writing {suffix} files")
+            for library in output_format.libraries:
+                import_optional(library, f"Writing {suffix} files")
             return output_format
     raise ValueError(f"Cannot tell which format to write from the name {path}: end it in {', '.join(OUTPUT_FORMATS)}")
 
@@ -36,30 +39,29 @@ def select_output_format(path: Path) -> OutputFormat:
 def _write_hdf5(path: Path, batches: Batches, source: Source) -> None:
     # Datasets are contiguous because a chunked write to a full disk can crash HDF5.
     with h5py.File(path, "w", locking=False, libver="v108", track_order=True) as file:
-        start = 0
+        start, encoders = 0, dict[str, ArrayEncoder]()
         for batch in batches:
             for column in batch:
-                _write_hdf5_rows(file, column, start, source.n_rows)
+                if not start:
+                    encoders[column.name] = ArrayEncoder(column)
+                    _create_dataset(file, column, encoders[column.name].dtype, source.n_rows)
+                if column.values.dtype == bool and np.ma.is_masked(column.values):
+                    raise ValueError(
+                        f"HDF5 cannot hold the missing values of Boolean column {column.name!r}: write Parquet"
+                    )
+                file[column.name][start : start + len(column.values)] = encoders[column.name].encode_values(
+                    column.values
+                )
             start += len(batch[0].values)
+        for name, encoder in encoders.items():
+            file[name].attrs.update(encoder.get_attributes("_FillValue"))
 
 
-def _write_hdf5_rows(file: h5py.File, column: ResultColumn, start: int, row_count: int) -> None:
-    name, labels = column.name, column.labels
-    values, units = convert_to_storable(column.values)
-    attributes: dict[str, Any] = {"units": units} if units else {}
-    if values.dtype == object:
-        values = values.astype(h5py.string_dtype())
-    elif isinstance(values, np.ma.MaskedArray):
-        if values.dtype == bool:
-            raise ValueError(f"HDF5 cannot hold the missing values of Boolean column {name!r}: write Parquet or CSV")
-        fill = np.nan if values.dtype.kind == "f" else np.iinfo(values.dtype).max
-        attributes["_FillValue"], values = values.dtype.type(fill), values.filled(fill)
-    if not start:
-        file.create_dataset(name, (row_count, *values.shape[1:]), values.dtype)
-        if labels is not None and values.ndim == 2:
-            attributes["columns"] = [str(label) for label in labels]
-    file[name][start : start + len(values)] = values
-    file[name].attrs.update({key: value for key, value in attributes.items() if key not in file[name].attrs})
+def _create_dataset(file: h5py.File, column: ResultColumn, dtype: np.dtype, row_count: int) -> None:
+    shape = (row_count, *column.values.shape[1:])
+    dataset = file.create_dataset(column.name, shape, h5py.string_dtype() if dtype.kind == "O" else dtype)
+    if column.labels is not None and len(shape) == 2:
+        dataset.attrs["columns"] = [str(label) for label in column.labels]
 
 
 def _write_parquet(path: Path, batches: Batches, source: Source) -> None:
@@ -86,22 +88,24 @@ def _write_tables(open_writer: Callable, tables: Any) -> None:
 
 
 def _build_arrow_table(batch: list[ResultColumn]) -> Any:
-    columns = [column for result in batch for column in result.split_matrix()]
-    return import_optional("pyarrow").table(list(map(_build_arrow_array, columns)), [column.name for column in columns])
+    pa = import_optional("pyarrow")
+    fields, arrays = zip(
+        *(_convert_to_arrow(column) for result in batch for column in result.split_matrix()), strict=True
+    )
+    return pa.table(list(arrays), schema=pa.schema(fields))
 
 
-def _build_arrow_array(column: ResultColumn) -> Any:
-    pa, values = import_optional("pyarrow"), column.values
+def _convert_to_arrow(column: ResultColumn) -> tuple[Any, Any]:
+    """Return the Arrow field and array."""
+    pa, values, kept = import_optional("pyarrow"), column.values, column.source_column
+    if kept and kept.arrow_field is not None:
+        return kept.arrow_field, values
     array = pa.array(values, pa.string() if values.dtype.kind in "OU" else None, from_pandas=True)  # NaN is null
-    if not (source_column := column.source_column):
-        return array
-    if source_column.time_zone and pa.types.is_timestamp(array.type):
-        return array.cast(pa.timestamp(array.type.unit, source_column.time_zone))
-    if (arrow_type := source_column.arrow_type) is not None:
-        return (array.cast(pa.int64()).cast(f"int{arrow_type.bit_width}") if values.dtype.kind == "m" else array).cast(
-            arrow_type
-        )
-    return array.dictionary_encode() if source_column.is_categorical and array.type == pa.string() else array
+    if kept and kept.time_zone and pa.types.is_timestamp(array.type):
+        array = array.cast(pa.timestamp(array.type.unit, kept.time_zone))
+    if kept and kept.is_categorical and array.type == pa.string():
+        array = array.dictionary_encode()
+    return pa.field(column.name, array.type, metadata={"units": kept.units} if kept and kept.units else None), array
 
 
 def _escape_formulas(table: Any) -> Any:
@@ -122,8 +126,9 @@ def _escape_text(text: Any) -> Any:
 OUTPUT_FORMATS = {
     ".h5": OutputFormat(_write_hdf5),
     ".hdf5": OutputFormat(_write_hdf5),
-    ".nc": OutputFormat(write_netcdf, "netCDF4", check_netcdf_source),
-    ".parquet": OutputFormat(_write_parquet, "pyarrow"),
-    ".csv": OutputFormat(_write_csv, "pyarrow"),
-    ".csv.gz": OutputFormat(_write_gzipped_csv, "pyarrow"),
+    ".nc": OutputFormat(write_netcdf, ("netCDF4", "xarray"), check_source=check_grid_source),
+    ".zarr": OutputFormat(write_zarr, ("zarr", "xarray"), check_source=check_grid_source),
+    ".parquet": OutputFormat(_write_parquet, ("pyarrow",), CopyForm.ARROW),
+    ".csv": OutputFormat(_write_csv, ("pyarrow",), CopyForm.TEXT),
+    ".csv.gz": OutputFormat(_write_gzipped_csv, ("pyarrow",), CopyForm.TEXT),
 }

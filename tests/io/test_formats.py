@@ -2,6 +2,7 @@
 
 import pickle
 
+import anndata
 import h5py
 import hdf5plugin
 import numpy as np
@@ -48,13 +49,10 @@ def write_compound(frame, path):
 
 
 def write_anndata(frame, path):
-    codes, levels = pd.factorize(frame["region"])
-    with h5py.File(path, "w") as file:
-        file["X"], file["var/_index"] = frame[NUMERIC_NAMES], np.array(NUMERIC_NAMES, "S")
+    observations = frame.drop(columns=NUMERIC_NAMES).rename(index=str)
+    anndata.AnnData(frame[NUMERIC_NAMES].to_numpy(), observations, pd.DataFrame(index=NUMERIC_NAMES)).write_h5ad(path)
+    with h5py.File(path, "a") as file:
         file["X"].attrs["rhdf5-NA.OK"] = 1  # as anndataR leaves it
-        file["obs/region/codes"], file["obs/region/categories"] = codes, np.char.encode(levels.tolist())
-        file["obs/label"], file["obs/income"] = frame["label"].to_numpy("S"), frame["income"]
-        file["obs"].attrs["_index"] = file["var"].attrs["_index"] = "_index"
 
 
 def write_vaex(frame, path):

@@ -295,5 +295,6 @@ def test_keep_copies_an_index_with_its_type(index, container, path, tmp_path):
         frame.to_hdf(path, key="df", format=container, index=False)
     source, output = open_source(frame if container == "frame" else path), tmp_path / "out.parquet"
     write_predictions(source, output, lambda X: X[:, 0], keep="id", fingerprint="", rows=2)
-    expected = index.start_time if isinstance(index, pd.PeriodIndex) else index.get_level_values("id")
+    is_converted = isinstance(index, pd.PeriodIndex) and container in ("fixed", "table")
+    expected = index.start_time if is_converted else index.get_level_values("id")
     assert list(map(str, pd.read_parquet(output)["id"])) == list(map(str, expected))

@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streamsvm import StreamSVC, StreamSVR, open_source
-from streamsvm.io.netcdf.grid import iter_hyperslabs
+from streamsvm.io.grids.hyperslabs import iter_hyperslabs
 from streamsvm.model.schema import Schema
 
 

@@ -76,11 +76,10 @@ def test_space_is_checked_for_a_nonexistent_directory(tmp_path):
 
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
 def test_file_system_without_locks_is_written_and_still_excludes_a_second_writer(tmp_path, code):
-    with mock.patch("fcntl.flock", side_effect=OSError(code, "no locks")):
-        with replace_file_atomically(tmp_path / "a") as partial:
-            partial.write_text("new")
-            with pytest.raises(TimeoutError), hold_file_lock(get_sidecar_path(tmp_path / "a", "lock"), timeout=0):
-                pass
+    with mock.patch("fcntl.flock", side_effect=OSError(code, "")), replace_file_atomically(tmp_path / "a") as partial:
+        partial.write_text("new")
+        with pytest.raises(TimeoutError), hold_file_lock(get_sidecar_path(tmp_path / "a", "lock"), timeout=0):
+            pass
     assert [path.read_text() for path in tmp_path.iterdir()] == ["new"]
 
 

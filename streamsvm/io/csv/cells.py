@@ -19,11 +19,18 @@ class ColumnParser:
     """Converts one column, block by block. The first block with a value decides its type."""
 
     def __init__(self, options: ReadOptions, decimal: str, is_text: bool) -> None:
-        self._markers, self._date_format, self._decimal = options.number_markers, options.date_format, decimal
+        self._date_format, self._decimal = options.date_format, decimal
+        # A marker that is a number is masked after parsing, so that a kept column retains it.
+        self._markers = options.number_markers.difference(f"{number:g}" for number in options.missing_numbers)
+        self._has_large_integers = self._has_respelled_integers = False
         self.dtype: np.dtype | None = TEXT if is_text else None
         self.time_zone: str | None = None
         self.needs_reparse = False  # earlier blocks were converted, but the column is text
         self._pa, self._compute = import_optional("pyarrow"), import_optional("pyarrow.compute")
+
+    @property
+    def is_lossless(self) -> bool:
+        return not self._has_respelled_integers and not (self._has_large_integers and self.dtype == np.float64)
 
     def parse_block(self, cells: Any, is_first_block: bool) -> Values | None:
         """Return the values of trimmed cells, or None if all are missing."""
@@ -63,12 +70,17 @@ class ColumnParser:
                 return None
             cells = self._compute.replace_substring(cells, ",", ".")
         floats = self._try_cast(cells, self._pa.float64())
-        if floats is None or self._count_matches(cells.slice(0, 16), "[.eE]"):
+        if floats is None:
+            return None
+        if (self._compute.max(self._compute.abs(floats)).as_py() or 0) >= 2**53:
+            self._has_large_integers |= bool(self._count_matches(cells, "^[-+]?[0-9]{16,}$"))
+        if self._count_matches(cells.slice(0, 16), "[.eE]"):
             return floats
         integers = self._try_cast(cells, self._pa.int64())
         candidates = cells if integers is None else cells.filter(self._compute.starts_with(cells, "0")).unique()
         if self._count_matches(candidates, IDENTIFIER) and not self._count_matches(candidates, "[^0-9]"):
             return None
+        self._has_respelled_integers |= bool(self._count_matches(candidates, r"^(0[0-9]|\+[0-9]+$)"))
         return floats if integers is None else integers
 
     def _parse_times(self, cells: Any) -> Any:

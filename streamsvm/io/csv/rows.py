@@ -1,16 +1,17 @@
 """A CSV file's cells as text. Python decompresses and decodes the file, and DuckDB parses it from a pipe."""
 
 import csv
+import io
 import os
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import chain, takewhile
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from streamsvm._utils.optional_imports import import_optional
+from streamsvm.io.locations import Location
 from streamsvm.io.options import ReadOptions
 from streamsvm.io.parsed import DECOMPRESSION_ERRORS, open_decompressed
 from streamsvm.io.table import check_column_count
@@ -27,9 +28,12 @@ _FIXED_OPTIONS = """quote='"', comment='', header=false, buffer_size=4194304, ma
 _COMMENT_OR_BLANK = re.compile(r"#(?! of )\s|```| *$")
 
 
+class MalformedCsvError(ValueError):
+    """The cells cannot be split, at least with this escape character."""
+
+
 class Dialect(NamedTuple):
     delimiter: str
-    escape: str
     preamble_length: int  # in lines
     width: int
 
@@ -42,16 +46,20 @@ class PreambleLine(NamedTuple):
 
 
 @contextmanager
-def open_rows(path: Path, options: ReadOptions) -> Iterator[tuple[Dialect, list[PreambleLine], Iterator[list[Any]]]]:
+def open_rows(
+    location: Location, options: ReadOptions, escape: str
+) -> Iterator[tuple[Dialect, list[PreambleLine], Iterator[list[Any]]]]:
     """Yield the dialect, the preamble, and an iterator over blocks of Arrow string columns."""
+    name = location.name
     duckdb, pa = import_optional("duckdb", "Reading CSV"), import_optional("pyarrow", "Reading CSV")
     try:
-        with open_decompressed(path, "rt", options.encoding) as file, duckdb.connect(config=_SETTINGS) as connection:
+        with open_decompressed(location) as stream, duckdb.connect(config=_SETTINGS) as connection:
+            file = io.TextIOWrapper(stream, options.encoding)
             connection.execute("SET enable_progress_bar = false")
             lines = _read_sample(file)
-            dialect = _detect_dialect(connection, lines, options.delimiter, str(path))
+            dialect = _detect_dialect(connection, lines, options.delimiter, escape, name)
             check_column_count(dialect.width - 2)
-            delimiter, escape, preamble_length, width = dialect
+            delimiter, preamble_length, width = dialect
             preamble = [_split_line(line, delimiter) for line in lines[:preamble_length] if line.strip()]
             blocks = chain(["".join(lines[preamble_length:])], iter(lambda: _read_lines(file), ""))
             placeholders = ["-\n" * preamble_length]  # they keep the line numbers in error messages right
@@ -69,7 +77,7 @@ def open_rows(path: Path, options: ReadOptions) -> Iterator[tuple[Dialect, list[
                     connection.close()  # closes DuckDB's end of the pipe, which unblocks the writer
     except UnicodeError as error:
         raise ValueError(
-            f"{path} is not in the encoding {options.encoding!r}: save it as UTF-8, or pass its codec as encoding=, "
+            f"{name} is not in the encoding {options.encoding!r}: save it as UTF-8, or pass its codec as encoding=, "
             "such as 'cp1252' or 'utf-16'"
         ) from error
     except (duckdb.Error, pa.ArrowException, OSError, csv.Error, *DECOMPRESSION_ERRORS) as error:
@@ -77,7 +85,7 @@ def open_rows(path: Path, options: ReadOptions) -> Iterator[tuple[Dialect, list[
             raise
         cause = " ".join(str(error).partition("Possible")[0].split())  # without advice on DuckDB's own options
         cause = cause if len(cause) < 400 else f"{cause[:250]} ... {cause[-100:]}"
-        raise ValueError(f"{path} cannot be read as CSV: {cause}") from error
+        raise MalformedCsvError(f"{name} cannot be read as CSV: {cause}") from error
     finally:
         pa.default_memory_pool().release_unused()
 
@@ -132,15 +140,15 @@ def _split_line(line: str, delimiter: str) -> PreambleLine:
     return PreambleLine(line, [cell.strip() for cell in cells])
 
 
-def _detect_dialect(connection: Any, lines: list[str], delimiter: str | None, name: str) -> Dialect:
+def _detect_dialect(connection: Any, lines: list[str], delimiter: str | None, escape: str, name: str) -> Dialect:
     comment_count = len(list(takewhile(_COMMENT_OR_BLANK.match, lines)))
     if not (rows := [line for line in lines[comment_count:] if line.strip()]):
         raise ValueError(f"{name} is empty")
     sample = "".join(line if line.strip(" \n") else "\n" for line in lines[comment_count:])
 
     def sniff_dialect(delimiter: str | None) -> Dialect:
-        text = _clean_lines(sample, Dialect(" ", "", 0, 0)) if delimiter == " " else sample
-        return _run_sniffer(connection, text, delimiter)
+        text = _clean_lines(sample, Dialect(" ", 0, 0)) if delimiter == " " else sample
+        return _run_sniffer(connection, text, delimiter, escape)
 
     dialect = sniff_dialect(" " if delimiter == r"\s+" else delimiter)
     if delimiter is None and dialect.delimiter == ",":
@@ -150,7 +158,7 @@ def _detect_dialect(connection: Any, lines: list[str], delimiter: str | None, na
                 dialect = other
     if delimiter is None and dialect.width == 1:
         if 2 * sum(bool(re.search("[,;|]", re.sub('"[^"]*"', "", row))) for row in rows) > len(rows):
-            raise ValueError(f"{name} has an unclosed quote, or rows that no delimiter splits evenly: see delimiter=")
+            raise csv.Error("it has an unclosed quote, or rows that no delimiter splits evenly: see delimiter=")
         with suppress(ValueError):
             parse_unambiguous_text(rows[-1].strip(), TIMESTAMP)  # its spaces are not delimiters
             return dialect._replace(preamble_length=dialect.preamble_length + comment_count)
@@ -161,18 +169,19 @@ def _detect_dialect(connection: Any, lines: list[str], delimiter: str | None, na
     return dialect._replace(preamble_length=dialect.preamble_length + comment_count)
 
 
-def _run_sniffer(connection: Any, sample: str, delimiter: str | None) -> Dialect:
+def _run_sniffer(connection: Any, sample: str, delimiter: str | None, escape: str) -> Dialect:
     """DuckDB skips a title only if strict, and a malformed row only if lenient. The wider result is right."""
-    options = f"{_FIXED_OPTIONS}, all_varchar=true" + (f", delim={_quote_string(delimiter)}" if delimiter else "")
+    options = f"{_FIXED_OPTIONS}, escape='{escape}', all_varchar=true"
+    options += f", delim={_quote_string(delimiter)}" if delimiter else ""
     dialects = []
     for mode in ("strict_mode=true", "strict_mode=false, ignore_errors=true"):
         with suppress(import_optional("duckdb").InvalidInputException), _open_pipe([sample]) as pipe:
-            query = f"SELECT Delimiter, Escape, SkipRows, len(Columns) FROM sniff_csv('{pipe}', {options}, {mode})"
+            query = f"SELECT Delimiter, SkipRows, len(Columns) FROM sniff_csv('{pipe}', {options}, {mode})"
             dialects += [Dialect(*row) for row in connection.execute(query).fetchall()]
     if not dialects:
         raise csv.Error("it has an unclosed quote, or mixed delimiters")
     dialect = max(dialects, key=lambda dialect: dialect.width)
-    return dialect._replace(delimiter=delimiter or dialect.delimiter, escape="\\" if dialect.escape == "\\" else '"')
+    return dialect._replace(delimiter=delimiter or dialect.delimiter)
 
 
 def _quote_string(text: str) -> str:

@@ -1,11 +1,11 @@
 """A CSV file as a table."""
 
 import copy
-import json
+import os
 import unicodedata
-from collections.abc import Callable, Collection
+import warnings
+from collections.abc import Collection
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,29 +14,37 @@ from streamsvm._utils.optional_imports import import_optional
 from streamsvm.io.arrow import convert_arrow_array
 from streamsvm.io.csv.cells import ColumnParser
 from streamsvm.io.csv.header import detect_decimal, find_header
-from streamsvm.io.csv.rows import open_rows
-from streamsvm.io.decoding import MissingMarkerDecoder, SentinelDecoder
+from streamsvm.io.csv.rows import MalformedCsvError, open_rows
+from streamsvm.io.csv.totals import find_totals_rows
+from streamsvm.io.locations import Location
 from streamsvm.io.options import ReadOptions
 from streamsvm.io.parsed import ParsedTable
+from streamsvm.io.partition_keys import PartitionKeys
 from streamsvm.io.table import Batch, Column, format_names
 from streamsvm.io.text_cache import CacheEntry, TextCache
-from streamsvm.io.values import TEXT, CodedArray, Values, apply_mask
+from streamsvm.io.values import TEXT
 
 _SAMPLE_CELLS = 1 << 14
-_EMPTY_ARRAY = np.empty(0, np.uint8)
 
 
 class CsvTable(ParsedTable):
     has_types = False
 
-    def __init__(self, path: Path, cache: TextCache, options: ReadOptions) -> None:
-        self._options, self._text_fields = options, frozenset[Any]()
-        super().__init__(path, cache)
+    def __init__(
+        self, location: Location, partition_keys: PartitionKeys, cache: TextCache, options: ReadOptions
+    ) -> None:
+        self._options, self._partition_keys = options, partition_keys
+        self._text_fields, self._escape = frozenset[Any](), '"'
+        super().__init__(location, cache)
+        for row in self._totals_rows:
+            warnings.warn(
+                f"{self.name}: data row {row} (counted from 0) holds totals, so training and scoring skip it",
+                skip_file_prefixes=(os.path.dirname(os.path.dirname(os.path.dirname(__file__))),),
+            )
 
     @property
     def stored_options(self) -> dict[str, Any]:
-        options = {"na_values": self._options.na_values, "default_header": self._options.header}
-        return options | {"default_decimal": self.decimal if self.decimal == "," else None}
+        return {"default_header": self._options.header, "default_decimal": "," if self.decimal == "," else None}
 
     def apply_options(self, options: ReadOptions) -> CsvTable:
         decimal = self._known_decimal or options.default_decimal or "."
@@ -46,9 +54,8 @@ class CsvTable(ParsedTable):
         return self._reparse_file(options, self._text_fields)
 
     def force_text(self, fields: Collection[Any]) -> CsvTable:
-        if all(self._dtypes[field] == TEXT for field in fields):
-            return self
-        return self._reparse_file(self._options, self._text_fields.union(fields))
+        indices = {field for field in fields if isinstance(field, int) and self._dtypes[field] != TEXT}
+        return self._reparse_file(self._options, self._text_fields | indices) if indices else self
 
     def _reparse_file(self, options: ReadOptions, text_fields: frozenset) -> CsvTable:
         table = copy.copy(self)
@@ -61,14 +68,26 @@ class CsvTable(ParsedTable):
         return table
 
     def _parse_file(self) -> None:
-        while late_text_fields := self._parse_blocks():
+        try:
+            late_text_fields = self._parse_blocks()
+        except MalformedCsvError as error:
+            self._escape = "\\"  # as Spark writes a quote, which may first occur in any row
+            try:
+                late_text_fields = self._parse_blocks()
+            except ValueError:
+                raise error from error.__cause__
+        while late_text_fields:
             self._text_fields |= late_text_fields
+            late_text_fields = self._parse_blocks()
+        if not hasattr(self, "_totals_rows"):  # a later parse may read the numbers as text
+            self._totals_rows = find_totals_rows(self)
+        self.skipped_rows = np.union1d(self.skipped_rows, self._totals_rows).astype(np.int64)
 
     def _parse_blocks(self) -> set[int]:
         """Parse the file, and return the columns that turned out to be text after their first block."""
         compute, options = import_optional("pyarrow.compute", "Reading CSV"), self._options
         self.blocks, self.n_rows, empty_rows = [], 0, [np.empty(0, np.int64)]
-        with open_rows(self.path, options) as (dialect, preamble, raw_blocks):
+        with open_rows(self.location, options, self._escape) as (dialect, preamble, raw_blocks):
             blocks = ([compute.utf8_trim_whitespace(cells) for cells in block] for block in raw_blocks)
             if not (first_block := next(blocks, None)):
                 raise ValueError(f"{self.name} is empty")
@@ -88,13 +107,13 @@ class CsvTable(ParsedTable):
                     values = (
                         parser.parse_block(cells, not self.n_rows) for parser, cells in zip(parsers, block, strict=True)
                     )
-                    arrays = [np.array([row_count]), *chain.from_iterable(map(_serialize_values, values))]
-                    self.blocks.append((row_count, self.cache.write_arrays(arrays)))
+                    entries = list(map(self.cache.write_value, values))
+                    self.blocks.append((row_count, self.cache.write_value((row_count, entries))))
                     self.n_rows += row_count
         # Empty rows between data rows keep their index. Those at the end of the file are not rows.
         indices = np.unique(np.concatenate(empty_rows))
         is_trailing = indices == np.arange(self.n_rows - len(indices), self.n_rows)
-        self.empty_rows, self.n_rows = indices[~is_trailing], self.n_rows - int(is_trailing.sum())
+        self.skipped_rows, self.n_rows = indices[~is_trailing], self.n_rows - int(is_trailing.sum())
         self._build_columns(names, parsers, declared)
         return {index for index, parser in enumerate(parsers) if parser.needs_reparse}
 
@@ -106,11 +125,8 @@ class CsvTable(ParsedTable):
 
     def _build_columns(self, names: list[str] | None, parsers: list[ColumnParser], declared: set[int]) -> None:
         self.has_names, self.extra_columns, columns = names is not None, (), []
-        self._dtypes = [np.dtype(np.float64) if parser.dtype is None else parser.dtype for parser in parsers]
-        decoder = MissingMarkerDecoder(self._options.text_markers, self._options.na_values is None)
-        number_decoder = (
-            SentinelDecoder(tuple(self._options.missing_numbers)) if self._options.missing_numbers else None
-        )
+        # A column without values takes the type of that column in any other file.
+        self._dtypes = [np.dtype(np.uint8) if parser.dtype is None else parser.dtype for parser in parsers]
         # A headerless file may end each line in a delimiter, unless the model expects that column.
         trailing_index = len(parsers) - 1 if self._options.column_count != len(parsers) else None
         for index, parser in enumerate(parsers):
@@ -121,32 +137,29 @@ class CsvTable(ParsedTable):
                 name or f"x{index}",
                 self._dtypes[index],
                 index,
-                decode=decoder
-                if parser.dtype == TEXT
-                else number_decoder
-                if self._dtypes[index].kind in "if"
-                else None,
                 is_categorical=index in declared,
                 time_zone=parser.time_zone,
+                is_lossless=parser.is_lossless,
             )
             if names and not name and not index:
                 self.extra_columns = (column._replace(name="x0" if "index" in names else "index"),)
             else:
                 columns.append(column)
         self.columns = tuple(columns)
+        self._partition_keys.append_to(self)
 
-    def _load_block(self, entry: CacheEntry, fields: Collection[Any]) -> Callable[[slice], Batch]:
-        (row_count,), *arrays = self.cache.read_arrays(entry, [0, *(2 * field + i for field in fields for i in (1, 2))])
-        columns = {
-            field: _deserialize_values(data, detail, self._dtypes[field], row_count)
-            for field, data, detail in zip(fields, arrays[::2], arrays[1::2], strict=True)
-        }
-        return lambda rows: {field: values[rows] for field, values in columns.items()}
+    def _load_block(self, entry: CacheEntry, fields: Collection[Any]) -> Batch:
+        (row_count, entries), batch = self.cache.read_value(entry), {}
+        for field in fields:
+            values, dtype = self.cache.read_value(entries[field]), self._dtypes[field]
+            values = np.ma.masked_array(np.zeros(row_count, dtype), True) if values is None else values
+            batch[field] = values if dtype == TEXT else values.astype(dtype, copy=False)
+        return batch
 
 
-def open_csv_tables(paths: list[Path], options: ReadOptions, root: Path) -> list[CsvTable]:
+def open_csv_tables(files: dict[Location, PartitionKeys], options: ReadOptions) -> list[CsvTable]:
     cache = TextCache()  # one open file for any number of tables
-    return [CsvTable(path, cache, options) for path in paths]
+    return [CsvTable(location, keys, cache, options) for location, keys in files.items()]
 
 
 def _find_empty_rows(block: list[Any]) -> np.ndarray:
@@ -156,21 +169,3 @@ def _find_empty_rows(block: list[Any]) -> np.ndarray:
         if not len(indices := indices[np.ma.filled(lengths, 0)[indices] == 0]):
             break
     return indices
-
-
-def _serialize_values(values: Values | None) -> list[np.ndarray]:
-    """Return two arrays for the cache: numbers and their mask, or codes and their levels."""
-    if isinstance(values, CodedArray):
-        levels = [unicodedata.normalize("NFC", level) for level in values.levels]
-        return [values.codes, np.frombuffer(json.dumps(levels).encode(), np.uint8)]
-    if isinstance(values, np.ma.MaskedArray):
-        return [values.data, np.ma.getmaskarray(values)]
-    return [_EMPTY_ARRAY if values is None else values, _EMPTY_ARRAY]
-
-
-def _deserialize_values(data: np.ndarray, detail: np.ndarray, dtype: np.dtype, row_count: int) -> Values:
-    if dtype == TEXT:
-        return CodedArray(data, np.array(json.loads(detail.tobytes()), TEXT))
-    if not len(data):
-        return apply_mask(np.zeros(row_count, dtype), np.ones(row_count, bool))
-    return apply_mask(data.astype(dtype, copy=False), detail)

@@ -1,16 +1,15 @@
 """Converting one dataset and its attributes to columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import h5py
 import numpy as np
 
-from streamsvm.io.decoding import CodeDecoder, SentinelDecoder, TextDecoder, build_column
+from streamsvm.io.decoding import TextDecoder, build_column
 from streamsvm.io.hdf5.fields import Field, MaskedField, get_text_attribute
-from streamsvm.io.hdf5.storage import check_stored
 from streamsvm.io.options import ReadOptions
-from streamsvm.io.table import Column, build_matrix_columns
+from streamsvm.io.table import MAX_TARGETS, Column, build_matrix_columns
 from streamsvm.io.values import TEXT
 
 PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "valid_range", "valid_min", "valid_max", "_Unsigned")
@@ -23,6 +22,7 @@ class Layout(NamedTuple):
     extra_columns: tuple[Column, ...] = ()
     transposed: bool | None = None  # set if a matrix's default orientation was overridden
     batch_boundaries: np.ndarray = np.empty(0, np.int64)
+    matrices: Mapping[str, tuple[Column, ...]] = {}
 
 
 def is_matrix(node: h5py.HLObject) -> bool:
@@ -44,9 +44,7 @@ def build_matrix_layout(dataset: h5py.Dataset, path: str, target_length: int | N
         transposed = options.transposed
     field = Field(path, dataset.shape, transposed)
     template = _describe_dataset(dataset, path, field)
-    columns: Sequence[Column] = build_matrix_columns(
-        field, dataset.shape[not transposed], template.dtype, template.decode
-    )
+    columns: Sequence[Column] = build_matrix_columns(template, dataset.shape[not transposed])
     if template.is_text or template.error:
         columns = tuple(template._replace(name=column.name, position=column.position) for column in columns)
     return Layout(field.n_rows, columns, has_names=False, transposed=None if transposed == default else transposed)
@@ -55,7 +53,7 @@ def build_matrix_layout(dataset: h5py.Dataset, path: str, target_length: int | N
 def build_vector_column(node: h5py.HLObject, path: str, name: str) -> Column | None:
     """Return the node as a single column, if it has the shape of one."""
     if isinstance(node, h5py.Group):
-        return _build_group_column(node, path, name)
+        return _build_vaex_column(node, path, name)
     if (
         not isinstance(node, h5py.Dataset)
         or is_records(node)
@@ -69,48 +67,28 @@ def build_vector_column(node: h5py.HLObject, path: str, name: str) -> Column | N
         return _describe_dataset(node, name, Field(path, node.shape, transposed=node.shape[1] != 1))._replace(
             position=0
         )
-    if node.ndim != 1:
+    return _describe_dataset(node, name, Field(path, node.shape)) if node.ndim == 1 else None
+
+
+def build_target_matrix(dataset: h5py.Dataset, path: str, name: str, row_count: int) -> tuple[Column, ...]:
+    """Return the columns name0, name1 and so on of a matrix that has `row_count` rows in either orientation."""
+    transposed = _is_column_major(dataset) if len(set(dataset.shape)) == 1 else dataset.shape[1] == row_count
+    field, column_count = Field(path, dataset.shape, transposed), dataset.shape[not transposed]
+    if field.n_rows != row_count or column_count > MAX_TARGETS:
+        return ()
+    template = _describe_dataset(dataset, name, field)
+    return tuple(template._replace(name=f"{name}{index}", position=index) for index in range(column_count))
+
+
+def _build_vaex_column(group: h5py.Group, path: str, name: str) -> Column | None:
+    if get_text_attribute(group.parent.parent, "type") != "table":
         return None
-    column = _describe_dataset(node, name, Field(path, node.shape))
-    categories = node.attrs.get("categories")  # AnnData before 0.8
-    return attach_categories(column, node.file[categories]) if isinstance(categories, h5py.Reference) else column
-
-
-def attach_categories(codes: Column, categories: h5py.Dataset) -> Column:
-    levels = read_levels(categories)
-    label = f"{categories.file.filename}: column {codes.name!r}"
-    return codes._replace(dtype=levels.dtype, decode=CodeDecoder(levels, label), is_categorical=True)
-
-
-def read_levels(dataset: h5py.Dataset) -> np.ndarray:
-    """Read a short vector of names or categories."""
-    check_stored(dataset)
-    if not h5py.check_string_dtype(dataset.dtype):
-        return dataset[:]
-    text = TextDecoder()(dataset[:])
-    return text.map_levels(text.levels, "")
-
-
-def _build_group_column(group: h5py.Group, path: str, name: str) -> Column | None:
-    """AnnData and vaex store a column with categories or a mask as a group."""
-    members = set(group) if len(group) <= 4 else set()
-
-    def build_member(key: str) -> Column | None:
-        return (
-            build_vector_column(group[key], f"{path}/{key}", name) if isinstance(group.get(key), h5py.Dataset) else None
-        )
-
-    if members == {"codes", "categories"} and (codes := build_member("codes")):
-        return attach_categories(codes, group["categories"])
-    is_vaex = get_text_attribute(group.parent.parent, "type") == "table"
-    if is_vaex and not members <= {"data", "mask"}:
+    if not set(group) <= {"data", "mask"}:
         return Column(name, TEXT, None, error="is in vaex's own layout for text or nulls: export the table as Parquet")
-    if is_vaex or get_text_attribute(group, "encoding-type").startswith("nullable"):
-        values, mask = build_member("data") or build_member("values"), build_member("mask")
-        if values and mask and isinstance(values.field, Field) and isinstance(mask.field, Field):
-            return values._replace(field=MaskedField(values.field, mask.field))
-        return values
-    return None
+    values, mask = (build_vector_column(group.get(key), f"{path}/{key}", name) for key in ("data", "mask"))
+    if values and mask and isinstance(values.field, Field) and isinstance(mask.field, Field):
+        return values._replace(field=MaskedField(values.field, mask.field))
+    return values
 
 
 def _describe_dataset(dataset: h5py.Dataset, name: str, field: Field) -> Column:
@@ -124,7 +102,8 @@ def _describe_dataset(dataset: h5py.Dataset, name: str, field: Field) -> Column:
         return column._replace(error=f"has netCDF's attribute {packing[0]}: read the file with format='netcdf'")
     if isinstance(column.decode, TextDecoder) and "as.na" in dataset.attrs:  # rhdf5
         return column._replace(decode=TextDecoder(missing="NA"))
-    return mask_sentinels(column, dataset)
+    units = get_text_attribute(dataset, "units") if column.dtype.kind in "iuf" else ""
+    return mask_sentinels(column._replace(units=units), dataset)
 
 
 def mask_sentinels(column: Column, dataset: h5py.Dataset) -> Column:
@@ -135,7 +114,7 @@ def mask_sentinels(column: Column, dataset: h5py.Dataset) -> Column:
     sentinels = [value for array in arrays if array.dtype.kind in "iuf" for value in array.tolist() if value == value]
     if column.dtype == np.int32 or (column.dtype.kind == "i" and "rhdf5-NA.OK" in dataset.attrs):
         sentinels.append(np.iinfo(column.dtype).min)
-    return column._replace(decode=SentinelDecoder(tuple(sentinels))) if sentinels else column
+    return column._replace(missing_markers=column.missing_markers.union(sentinels))
 
 
 def is_anndata(file: h5py.File) -> bool:

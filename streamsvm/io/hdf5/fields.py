@@ -35,7 +35,7 @@ class Field(NamedTuple):
         access, block_size = h5py.h5p.create(h5py.h5p.DATASET_ACCESS), None
         if node.chunks:
             # Cache the chunks that one row crosses, so that each is decompressed once. HDF5 decompresses a chunk
-            # whole, so one chunk is cached index any size. If several do not fit, rows are read in large blocks.
+            # whole, so one chunk is cached at any size. If several do not fit, rows are read in large blocks.
             chunk_count = math.prod(count_chunks(node)) // max(count_chunks(node)[axis], 1)
             chunk_bytes = math.prod(node.chunks) * node.id.get_type().get_size()
             if chunk_count <= 1 or chunk_count * chunk_bytes <= MAX_CACHE_BYTES:
@@ -50,7 +50,7 @@ class Field(NamedTuple):
         def read_range(start: int, stop: int) -> np.ndarray:
             return dataset[:, start:stop].T if self.transposed else read_rows(dataset, start, stop)
 
-        return buffer_reads(read_range, block_size, self.n_rows) if block_size else read_range
+        return buffer_reads(read_range, range(0, self.n_rows, block_size), self.n_rows) if block_size else read_range
 
 
 class MaskedField(NamedTuple):
@@ -88,7 +88,7 @@ def read_rows(dataset: h5py.Dataset, start: int, stop: int) -> np.ndarray:
 
 
 def get_text_attribute(node: h5py.HLObject, name: str) -> str:
-    """Return a text get_text_attribute, or "" if there is none."""
+    """Return a text attribute, or "" if there is none."""
     value = node.attrs.get(name)
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()

@@ -6,22 +6,27 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import h5py
-import numpy as np
 
 from streamsvm.io.decoding import build_record_columns
+from streamsvm.io.hdf5.anndata_elements import (
+    build_frame_layout,
+    build_sparse_layout,
+    is_frame_group,
+    is_sparse_group,
+    read_index,
+)
 from streamsvm.io.hdf5.datasets import (
     Layout,
     build_matrix_layout,
+    build_target_matrix,
     build_vector_column,
     is_anndata,
     is_matrix,
     is_records,
     mask_sentinels,
-    read_levels,
 )
 from streamsvm.io.hdf5.fields import Field, get_text_attribute
 from streamsvm.io.hdf5.pandas_store import build_pandas_layout
-from streamsvm.io.hdf5.sparse_matrices import build_sparse_layout, is_sparse_group
 from streamsvm.io.hdf5.storage import check_stored
 from streamsvm.io.options import ReadOptions
 from streamsvm.io.table import Column, MatrixColumns, format_names, get_column_names
@@ -39,6 +44,8 @@ def find_layout(file: h5py.File, options: ReadOptions) -> Layout:
     directory = posixpath.dirname(path) or "/"
     if is_sparse_group(node):
         layout = build_sparse_layout(node, path)
+    elif is_frame_group(node):
+        return build_frame_layout(node, path)
     elif isinstance(node, h5py.Group):
         return _build_group_layout(node, path)
     else:
@@ -48,7 +55,13 @@ def find_layout(file: h5py.File, options: ReadOptions) -> Layout:
         return _attach_annotations(layout, file, path)
     names = {posixpath.basename(path), *(get_column_names(layout.columns) if layout.has_names else ())}
     siblings = _list_vector_columns(file[directory], directory)
-    return layout._replace(extra_columns=tuple(column for column in siblings if column.name not in names))
+    matrices = {
+        name: build_target_matrix(node, member_path, name, layout.n_rows)
+        for name, member_path, node in _iter_members(file[directory], directory)
+        if is_matrix(node) and name not in names
+    }
+    extra_columns = tuple(column for column in siblings if column.name not in names)
+    return layout._replace(extra_columns=extra_columns, matrices={key: item for key, item in matrices.items() if item})
 
 
 def _find_target_length(file: h5py.File, directory: str, name: str) -> int | None:
@@ -144,26 +157,25 @@ def _get_length(column: Column) -> int:
 
 
 def _is_index(group: h5py.Group, name: str) -> bool:
-    """A data frame's index and a dimension scale are not features."""
-    return name == get_text_attribute(group, "_index") or get_text_attribute(group[name], "CLASS") == "DIMENSION_SCALE"
+    """A dimension scale is not a feature."""
+    return get_text_attribute(group[name], "CLASS") == "DIMENSION_SCALE"
 
 
 def _sort_by_stored_order(columns: list[Column], group: h5py.Group) -> list[Column]:
-    names = [*np.ravel(group.attrs.get("column-order", [])), *get_text_attribute(group, "column_order").split(",")]
+    names = get_text_attribute(group, "column_order").split(",")  # of vaex
     rank = {name: position for position, name in enumerate(names)}
     return sorted(columns, key=lambda column: rank.get(column.name, len(rank)))
 
 
 def _attach_annotations(layout: Layout, file: h5py.File, path: str) -> Layout:
     """AnnData's `obs` holds further columns, and its `var` names those of X and of the layers."""
-    layout = layout._replace(
-        extra_columns=tuple(_sort_by_stored_order(_list_vector_columns(file["obs"], "obs"), file["obs"]))
-    )
-    index = file["var"][get_text_attribute(file["var"], "_index")]
-    names = read_levels(index["values"] if isinstance(index, h5py.Group) else index).tolist()
-    if path.strip("/").split("/")[0] not in ("X", "layers") or len(set(names)) != len(layout.columns):
+    observations = build_frame_layout(file["obs"], "obs")
+    layout = layout._replace(extra_columns=(*observations.columns, *observations.extra_columns))
+    if path.strip("/").split("/")[0] not in ("X", "layers"):
         return layout
+    if len(names := read_index(file["var"])) != len(layout.columns):
+        raise ValueError(f"{file.filename}: var has {len(names)} names, but {path} has {len(layout.columns)} columns")
     if isinstance(layout.columns, MatrixColumns):
-        return layout._replace(columns=replace(layout.columns, names=tuple(map(str, names))), has_names=True)
-    columns = (column._replace(name=str(name)) for column, name in zip(layout.columns, names, strict=True))
+        return layout._replace(columns=replace(layout.columns, names=names), has_names=True)
+    columns = (column._replace(name=name) for column, name in zip(layout.columns, names, strict=True))
     return layout._replace(columns=tuple(columns), has_names=True)

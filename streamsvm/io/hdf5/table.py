@@ -2,15 +2,19 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import h5py
 
+from streamsvm._utils.atomic_write import LOCK_UNSUPPORTED_ERRNOS
+from streamsvm.io.hdf5.anndata_elements import FrameField
 from streamsvm.io.hdf5.datasets import PACKING_ATTRIBUTES, build_vector_column
 from streamsvm.io.hdf5.fields import Field
 from streamsvm.io.hdf5.layouts import find_layout
 from streamsvm.io.hdf5.storage import find_fill_suffix
+from streamsvm.io.locations import LocalFile
 from streamsvm.io.options import ReadOptions
 from streamsvm.io.table import Column, MatrixColumns, RandomAccessTable, RowReader
 
@@ -18,15 +22,17 @@ _MIN_UNFINISHED_ROWS = 100
 
 
 class Hdf5Table(RandomAccessTable):
-    path: Path
+    location: LocalFile
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.name, self.path, self._options = str(path), path.absolute(), options
-        with open_hdf5(self.path) as file:
+    def __init__(self, location: LocalFile, options: ReadOptions) -> None:
+        self.name, self.location, self._options = location.name, location, options
+        with open_hdf5(self.location.path) as file:
             layout = find_layout(file, options)
-        self.n_rows, columns, self.has_names, extra_columns, self._transposed, self.batch_boundaries = layout
+        self.n_rows, columns, self.has_names, extra_columns, self._transposed, self.batch_boundaries, self.matrices = (
+            layout
+        )
         self.columns = columns if isinstance(columns, MatrixColumns) else tuple(map(self._check_length, columns))
-        self.extra_columns = tuple(map(self._check_length, extra_columns))
+        self.extra_columns = (*map(self._check_length, extra_columns), *chain.from_iterable(self.matrices.values()))
 
     @property
     def stored_options(self) -> dict[str, Any]:
@@ -36,15 +42,16 @@ class Hdf5Table(RandomAccessTable):
         """The target's length or the model may change a matrix's orientation."""
         if self.has_names or (options.target, options.transposed) == (self._options.target, self._options.transposed):
             return self
-        table = Hdf5Table(self.path, options)
-        table.name = self.name
-        return table
+        return Hdf5Table(self.location, options)
 
     def get_column(self, name: str) -> Column | None:
         """Any vector in the file is a column, named by its path."""
         if column := super().get_column(name):
             return column
-        with open_hdf5(self.path) as file:
+        column = super().get_column(name.lstrip("/").removeprefix("obs/"))
+        if column and isinstance(column.field, FrameField):
+            return column
+        with open_hdf5(self.location.path) as file:
             node = file.get(name) if name else None
             column = None if node is None else build_vector_column(node, name, name)
         return self._check_length(column) if column else None
@@ -53,7 +60,7 @@ class Hdf5Table(RandomAccessTable):
         """HDF5 does not record which parts of a contiguous dataset were written."""
         if self.n_rows < _MIN_UNFINISHED_ROWS or not all(isinstance(field, Field) for field in fields):
             return
-        with open_hdf5(self.path) as file:
+        with open_hdf5(self.location.path) as file:
             start = find_fill_suffix(file, fields, self.n_rows, _MIN_UNFINISHED_ROWS)
         if self.n_rows - start >= _MIN_UNFINISHED_ROWS:
             raise ValueError(
@@ -64,7 +71,7 @@ class Hdf5Table(RandomAccessTable):
 
     @contextmanager
     def open_reader(self, fields: Collection[Any]) -> Iterator[RowReader]:
-        with open_hdf5(self.path) as file:
+        with open_hdf5(self.location.path) as file:
             readers = {field: field.create_reader(file) for field in fields}
             yield lambda start, stop: {field: read_rows(start, stop) for field, read_rows in readers.items()}
 
@@ -106,7 +113,7 @@ def _open_shared_file(path: Path) -> h5py.File:
     try:
         return h5py.File(path, "r")
     except OSError as error:
-        if "locking" in str(error) and "match" in str(error):
+        if error.errno in LOCK_UNSUPPORTED_ERRNOS or ("locking" in str(error) and "match" in str(error)):
             return h5py.File(path, "r", locking=False)
         if "already open for write" in str(error) or "SWMR" in str(error):
             return h5py.File(path, "r", swmr=True)

@@ -10,15 +10,10 @@ from streamsvm.io.table import Column
 from streamsvm.io.values import convert_to_numbers
 
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
-_DURATION_UNITS = {
-    "day": 86_400e6,
-    "hour": 3600e6,
-    "minute": 60e6,
-    "second": 1e6,
-    "millisecond": 1e3,
-    "microsecond": 1.0,
-}
-_DURATION_UNITS["nanosecond"] = 1e-3
+_UNIT_MICROSECONDS = {"day": 86_400e6, "hour": 3600e6, "minute": 60e6, "second": 1e6}
+_UNIT_MICROSECONDS |= {"millisecond": 1e3, "microsecond": 1.0, "nanosecond": 1e-3}
+# Units that cftime lacks, as multiples of one that it has. Months and years are those of the calendar.
+_UNIT_MULTIPLES = {"week": ("days", 7), "month": ("months", 1), "year": ("months", 12)}
 
 
 @dataclass(frozen=True)
@@ -42,14 +37,17 @@ class CalendarDecoder:
 
     units: str | None = None
     calendar: str | None = None
+    factor: int = 1
 
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         values = raw if self.units is None else convert_to_numbers(raw)
         is_present = values == values
         dates, codes = np.unique(values[is_present], return_inverse=True)
         if self.units is not None and len(dates):
-            dates = import_optional("cftime").num2date(dates, self.units, self.calendar)
-        times = np.full(len(values), "NaT", "datetime64[us]")
+            dates = import_optional("cftime").num2date(
+                dates.astype(np.float64) * self.factor, self.units, self.calendar
+            )
+        times = np.full(values.shape, "NaT", "datetime64[us]")
         times[is_present] = np.array([_convert_date(date) for date in dates], times.dtype)[codes]
         return times
 
@@ -62,23 +60,27 @@ def _convert_date(date: Any) -> np.datetime64:
     return month + np.timedelta64(round(seconds * 1e6 * min(1, real_length / date.daysinmonth)), "us")
 
 
-def decode_times(column: Column, attributes: dict[str, Any], is_target: bool) -> Column:
-    """Apply the `units` and `calendar` attributes. A target in hours stays in hours, as its predictions do."""
-    units, calendar = str(attributes.get("units", "")).strip(), str(attributes.get("calendar", "standard")).lower()
-    unit, separator, reference = units.partition(" since ")
-    microseconds = _DURATION_UNITS.get(unit.lower().removesuffix("s"))
+def decode_durations(column: Column) -> Column:
+    if microseconds := _UNIT_MICROSECONDS.get(column.units.strip().lower().removesuffix("s")):
+        return column._replace(dtype=np.dtype("m8[us]"), decode=LinearTimeDecoder("m8[us]", microseconds), units="")
+    return column
+
+
+def decode_times(column: Column, attributes: dict[str, Any]) -> Column:
+    """Apply the `units` and `calendar` attributes of timestamps, and of durations that xarray marked as such."""
+    unit, separator, reference = column.units.strip().partition(" since ")
     if not separator:
-        if not microseconds or (is_target and not str(attributes.get("dtype")).startswith("timedelta")):
-            return column
-        return column._replace(dtype=np.dtype("m8[us]"), decode=LinearTimeDecoder("m8[us]", microseconds))
-    cftime = import_optional("cftime", "Reading netCDF times")
+        return decode_durations(column) if str(attributes.get("dtype")).startswith("timedelta") else column
+    calendar, singular_unit = str(attributes.get("calendar", "standard")).lower(), unit.lower().removesuffix("s")
+    microseconds, (unit, factor) = _UNIT_MICROSECONDS.get(singular_unit), _UNIT_MULTIPLES.get(singular_unit, (unit, 1))
+    calendar = "360_day" if unit == "months" else calendar  # the only calendar in which cftime counts months
+    cftime = import_optional("cftime", "Reading CF times")
     try:
-        origin = cftime.num2date(0, f"seconds since {reference}" if microseconds else units, calendar)
+        origin = cftime.num2date(0, f"{'seconds' if microseconds else unit} since {reference}", calendar)
     except ValueError as error:
-        return column._replace(error=f"has the time units {units!r}, which cftime cannot decode ({error})")
-    decoder: Any = CalendarDecoder(units, calendar)
+        return column._replace(error=f"has the time units {column.units!r}, which cftime cannot decode ({error})")
+    decoder: Any = CalendarDecoder(f"{unit} since {reference}", calendar, factor)
     if calendar in _REAL_CALENDARS and microseconds:
-        decoder = LinearTimeDecoder(
-            "M8[us]", microseconds, int(cftime.date2num(origin, "microseconds since 1970-01-01"))
-        )
-    return column._replace(dtype=np.dtype("M8[us]"), decode=decoder)
+        origin_microseconds = int(cftime.date2num(origin, "microseconds since 1970-01-01"))
+        decoder = LinearTimeDecoder("M8[us]", microseconds, origin_microseconds)
+    return column._replace(dtype=np.dtype("M8[us]"), decode=decoder, units="")
