@@ -226,3 +226,44 @@ def test_first_row_of_text_is_data_if_training_had_no_header(write_text, read_by
     assert_array_equal(read_by_schema(write_text("red,large\nblue,small\n"), schema), [[1, 0], [0, 1]])
     with pytest.raises(ValueError, match="header="):
         read_by_schema(open_source(write_text("red,large\nblue,small\n")), schema)
+
+
+def test_quotes_escaped_by_doubling_or_by_a_late_backslash(write_text):
+    assert (
+        open_source(write_text('age,"If ""other"", why?",y\n' + '1,"a, b",1\n' * 9)).feature_names[1]
+        == 'If "other", why?'
+    )
+    source = open_source(write_text("name,y\n" + "bolt,1\n" * 20_000 + '"pipe 5\\", steel",2\n'))
+    assert source.schema.categories == {0: ("bolt", 'pipe 5", steel')}
+
+
+def test_two_digit_years(write_text, read_matrix):
+    for cells in ("1/13/70", "2/1/70"), ("13.01.70", "01.02.70"), ("70-01-13", "70-02-01"):
+        assert_array_equal(read_matrix(open_source(write_text("\n".join(["a", *cells]))))[:, 0] / 86_400, [12, 31])
+    with pytest.raises(ValueError, match=r"ambiguous.*date_format="):
+        read_matrix(open_source(write_text("a\n13/01/20\n")))
+
+
+SALES = "id,shop,units,y\n1,a,2,1.5\n2,b,3,-2.5\n3,a,5,4\n4,b,1,1\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SALES + ",Total,11,4\n",
+        SALES + ",,11,4.001\n,,,\n",
+        SALES + "Grand total,,,\n",
+        SALES.replace("y\n", "y\n,Total,11,4\n"),
+    ],
+)
+def test_totals_row_is_reported_and_not_trained_on(text, write_text):
+    with pytest.warns(UserWarning, match="holds totals"):
+        source = open_source(write_text(text))
+    assert (len(source), source.prepare_training(None).read_y().tolist()) == (5, [1.5, -2.5, 4, 1])
+    assert source.prepare_training(None).schema.categories == {1: ("a", "b")}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("text", [SALES + "5,a,11,7\n", SALES.replace("b", "total"), "a,y\n1,1\n2,2\n3,3\n"])
+def test_ordinary_last_row_is_not_a_totals_row(text, write_text):
+    assert len(open_source(write_text(text)).prepare_training(None)) == text.count("\n") - 1

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from datetime import UTC, datetime
 
 import numpy as np
@@ -57,3 +59,32 @@ def test_a_key_that_the_files_also_store_is_read_from_the_files(tmp_path, read_m
     (tmp_path / "year=2020").mkdir()
     pd.DataFrame({"year": [2020.5]}).to_parquet(tmp_path / "year=2020" / "a.parquet")
     assert_array_equal(read_matrix(open_source(tmp_path)), [[2020.5]])
+
+
+def test_keys_keep_leading_zeros_and_dates_are_times(tmp_path, read_kept, read_matrix, read_by_schema):
+    frame = pd.DataFrame({"a": [1.0, 2], "zip": ["00501", "90210"], "day": pd.date_range("1970-01-02", periods=2).date})
+    frame.to_parquet(tmp_path, partition_cols=["zip", "day"], index=False)
+    source = open_source(tmp_path)
+    assert read_kept(source, "zip") == ["00501", "90210"]
+    for X in source, frame:
+        assert_array_equal(read_by_schema(X, source.schema), [[1, 0, 86_400], [2, 1, 172_800]])
+
+
+def test_keys_of_csv_files_are_features(tmp_path, read_matrix):
+    for region in "north", "south":
+        (tmp_path / f"region={region}").mkdir()
+        (tmp_path / f"region={region}" / "part.csv").write_text("a,y\n7,1\n")
+    assert_array_equal(read_matrix(open_source(tmp_path / "*" / "*.csv")), [[7, 0], [7, 1]])
+
+
+@pytest.mark.parametrize("arrow_type", [pa.string(), pa.binary(), pa.binary(4), pa.string_view()])
+@pytest.mark.parametrize("use_dictionary", [True, False])
+def test_text_in_any_encoding_is_categorical(arrow_type, use_dictionary, tmp_path, read_matrix):
+    table = pa.table({"city": pa.array([b"Rome"] * 150 + [b"Oslo", None] * 75, arrow_type)})
+    pq.write_table(table, tmp_path / "a.parquet", 120, use_dictionary=use_dictionary)
+    assert_array_equal(read_matrix(open_source(tmp_path / "a.parquet"), start=130)[:, 0], [1] * 20 + [0, np.nan] * 75)
+
+
+def test_reading_does_not_import_pandas(dataset):
+    code = "import sys, streamsvm; list(streamsvm.open_source(sys.argv[1]).iter_chunks()); print(*sys.modules)"
+    assert "pandas" not in subprocess.check_output([sys.executable, "-c", code, dataset], text=True).split()

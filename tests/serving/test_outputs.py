@@ -3,13 +3,17 @@ import errno
 import os
 import subprocess
 import sys
+from decimal import Decimal
+from unittest import mock
 
 import h5py
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xarray as xr
 from numpy.testing import assert_array_equal
 
 from streamsvm.io import convert_to_source, open_source
@@ -32,7 +36,7 @@ def write_output(X, path, predict=lambda X: 2 * X[:, 0], fingerprint="model", ro
     )
 
 
-@pytest.mark.parametrize("suffix", ["h5", "nc", "parquet", "csv", "csv.gz"])
+@pytest.mark.parametrize("suffix", ["h5", "nc", "zarr", "parquet", "csv", "csv.gz"])
 def test_kept_columns_and_labels_survive(suffix, tmp_path):
     frame = pd.DataFrame({"id": pd.array([2**60 + 1, None, 3], "Int64"), "town": ['Łódź, "PL"', "b", None]})
     frame["day"] = pd.to_datetime(["2020-01-01", "2020-01-02", None])
@@ -115,3 +119,62 @@ def test_keep_preserves_arrow_types(tmp_path):
         write_output(tmp_path / "in.parquet", tmp_path / name, keep=table.column_names)
     assert pq.read_table(tmp_path / "out.parquet").drop_columns("prediction").equals(table)
     assert pd.read_csv(tmp_path / "out.csv")["kind"][0] == "'=a"
+
+
+@pytest.mark.parametrize("container", ["parquet", "arrow", "pandas", "polars"])
+def test_keep_copies_any_arrow_type_to_parquet(container, tmp_path):
+    columns = {"a": [1.0, 2.0] * 5, "big": pa.array([2**64 - 1, None] * 5, pa.uint64()), "raw": [b"\xff", b""] * 5}
+    columns |= {"list": [[1, 2], None] * 5, "record": [{"k": 1}, None] * 5, "price": [Decimal("1.10"), None] * 5}
+    if container in ("parquet", "arrow"):
+        columns |= {
+            "uuid": pa.array([bytes(range(16)), None] * 5, pa.uuid()),
+            "view": pa.array(list("abcdefghij"), pa.string_view()),
+        }
+    pq.write_table(table := pa.table(columns), tmp_path / "in.parquet")
+    inputs = {"parquet": tmp_path / "in.parquet", "arrow": table, "pandas": table.to_pandas(integer_object_nulls=True)}
+    data = pl.from_arrow(table) if container == "polars" else inputs[container]
+    source, _ = open_source(data, columns=["a"]).split(0.3)
+    write_output(source, tmp_path / "out.parquet", keep=list(columns), rows=4)
+    expected = [table.to_pylist()[source.row_number(index)] for index in range(len(source))]
+    assert pq.read_table(tmp_path / "out.parquet").drop_columns("prediction").to_pylist() == expected
+
+
+def test_keep_copies_csv_cells_as_they_are_spelled(tmp_path):
+    columns = {"zip": ["00501", "-1"], "phone": ["+4912", "+12"], "id": [str(2**60 + 1), "0.5"], "land": ["NA", "DE"]}
+    respelled = {"code": ["250.10", "-1E5"], "flag": ["TRUE", "false"], "time": ["2024-01-01T10:00:00+02:00"] * 2}
+    pd.DataFrame({"a": [1, 2]} | columns | respelled).to_csv(tmp_path / "in.csv", index=False)
+    source = open_source(tmp_path / "in.csv", columns=["a"])
+    write_output(source, tmp_path / "out.csv", keep=[*columns, *respelled])
+    write_output(source, tmp_path / "out.parquet", keep=list(columns))
+    written = pd.read_csv(tmp_path / "out.csv", dtype=str, keep_default_na=False)
+    assert written.drop(columns="prediction").to_dict("list") == columns | respelled
+    assert pq.read_table(tmp_path / "out.parquet", columns=list(columns)).to_pydict() == columns
+
+
+@pytest.mark.parametrize("suffix", ["nc", "zarr"])
+def test_keep_rounds_no_64_bit_id(suffix, tmp_path):
+    ids, flags = [2**60 + 1, 2**63 - 1], [True, False]
+    xr.Dataset({"a": ("obs", [1.0, 2]), "id": ("obs", ids), "flag": ("obs", flags)}).to_netcdf(
+        tmp_path / "in.nc", encoding={"id": {"_FillValue": -1}}
+    )
+    write_output(tmp_path / "in.nc", tmp_path / f"out.{suffix}", keep=["id", "flag"])
+    written = xr.load_dataset(tmp_path / f"out.{suffix}")
+    assert (written["id"].values.tolist(), written["flag"].values.tolist(), written["flag"].dtype) == (ids, flags, bool)
+
+
+def test_keep_rounds_no_id_across_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, cell in {"0.csv": 2**60 + 1, "1.csv": "", "2.csv": 0.5}.items():
+        (tmp_path / name).write_text(f"a,id\n1,{cell}\n")
+    write_output("[01].csv", "out.parquet", keep="id")
+    assert pq.read_table("out.parquet")["id"].to_pylist() == [2**60 + 1, None]
+    with pytest.raises(ValueError, match=r"'id'.*would round its integers"):
+        write_output("*.csv", "out.parquet", keep="id")
+
+
+@pytest.mark.parametrize("suffix", ["h5", "nc", "parquet"])
+def test_file_system_without_locks(suffix, tmp_path):
+    with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOLCK, "")):
+        write_output(X, tmp_path / f"out.{suffix}")
+    assert_array_equal(next(open_source(tmp_path / f"out.{suffix}").iter_chunks()).X, 2 * X)
+    assert os.listdir(tmp_path) == [f"out.{suffix}"]

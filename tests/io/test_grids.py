@@ -1,6 +1,9 @@
 """netCDF files and xarray datasets, compared with netCDF4 and with xarray's `to_dataframe`."""
 
+import json
 import math
+import os
+import pickle
 
 import h5py
 import netCDF4
@@ -11,8 +14,10 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from streamsvm import StreamSVC, StreamSVR, open_source
+from streamsvm.io import ModelInputs, convert_to_source
 from streamsvm.io.grids.hyperslabs import iter_hyperslabs
 from streamsvm.model.schema import Schema
+from streamsvm.serving.outputs import write_predictions
 
 
 @pytest.fixture
@@ -168,3 +173,65 @@ def test_string_variables_of_a_file_that_xarray_holds_open(grid, path, read_matr
     grid.assign_coords(expver=("time", list("aabb")), source="model").to_netcdf(path)
     with xr.open_dataset(path) as dataset:
         assert_array_equal(read_matrix(open_source(path, y="t2m")), read_matrix(open_source(dataset, y="t2m")))
+
+
+@pytest.mark.parametrize(
+    ("valid_range", "expected"),
+    [
+        (np.float32([150, 400]), [160, 300, np.nan]),
+        (np.int16([-1000, 2000]), [np.nan, 300, np.nan]),
+        ([150, 400], [160, 300, np.nan]),
+    ],
+)
+def test_valid_range_in_packed_or_unpacked_units(valid_range, expected, path, read_matrix):
+    packing = {"dtype": "int16", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32767}
+    xr.Dataset({"a": ("obs", [160.0, 300, 450], {"valid_range": valid_range})}).to_netcdf(path, encoding={"a": packing})
+    with xr.open_dataset(path) as dataset, xr.open_dataset(path, mask_and_scale=False) as packed:
+        for data in path, dataset, packed:
+            assert_allclose(read_matrix(open_source(data))[:, 0], expected)
+        assert_allclose(read_matrix(open_source(dataset - 300))[:, 0], [-140, 0, 150])
+
+
+@pytest.mark.parametrize(("unit", "expected"), [("months", "1980-02"), ("years", "1992-01"), ("weeks", "1979-04-02")])
+def test_times_in_calendar_units(unit, expected, read_matrix):
+    dataset = xr.Dataset({"t": ("obs", [13], {"units": f"{unit} since 1979-01-01"})})
+    assert read_matrix(open_source(dataset)).item() == pd.Timestamp(expected).timestamp()
+
+
+def test_static_layers_are_broadcast_and_staggered_variables_rejected(grid, read_matrix):
+    clay = np.random.default_rng(0).random((7, 2, 5))
+    grid = grid.assign(clay=(("lon", "depth", "lat"), clay), u=(("time", "lat", "lon_u"), np.ones((4, 5, 6))))
+    expected = np.tile(clay.transpose(2, 0, 1).reshape(-1, 2), (4, 1))
+    assert_array_equal(read_matrix(open_source(grid, y="t2m", columns=["clay_0", "clay_1"])), expected)
+    with pytest.raises(ValueError, match="'u' has the dimensions"):
+        read_matrix(open_source(grid, y="t2m"))
+
+
+@pytest.mark.parametrize("name", ["out.zarr", "out.nc"])
+def test_coordinates_alone_are_a_grid_to_predict_on(name, grid, tmp_path, monkeypatch):
+    monkeypatch.setattr("streamsvm.serving.grid_writer._CHUNK_VALUES", 6)  # so that lon counts as large
+    model = ModelInputs(open_source(grid[["t2m"]], y="t2m").schema)
+    coordinates = xr.Dataset(coords={key: grid[key] for key in ("lon", "time", "lat")})
+    source = convert_to_source(coordinates, need_target=False, model=model)
+    for _ in range(2):  # the second call replaces the output
+        write_predictions(source, tmp_path / name, lambda X: X[:, 1] + 10 * X[:, 2], fingerprint="", rows=50)
+    expected = (grid["lat"] + 10 * grid["lon"]).broadcast_like(grid["t2m"]).drop_attrs(deep=False)
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / name)["prediction"], expected.rename("prediction"))
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_zarr_codec_that_unpickles_is_refused(tmp_path):
+    class DirectoryCreator:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    xr.Dataset({"a": ("obs", [1.0])}, {"obs": [0]}).to_zarr(
+        store := tmp_path / "a.zarr", zarr_format=2, consolidated=False
+    )
+    metadata = json.loads((store / "obs/.zarray").read_text()) | {"compressor": {"id": "pickle"}}
+    metadata |= {"dtype": "|O", "filters": [{"id": "vlen-utf8"}], "fill_value": None}  # zarr itself refuses numbers
+    (store / "obs/.zarray").write_text(json.dumps(metadata))
+    (store / "obs/0").write_bytes(pickle.dumps(DirectoryCreator()))
+    with pytest.raises(ValueError, match="'obs' is a pickle"):
+        open_source(store).read_y()
+    assert not (tmp_path / "ran").exists()
