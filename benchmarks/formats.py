@@ -226,7 +226,9 @@ FORMATS = {  # the writer, and the library's reader for a binary format
 
 
 def convert_to_matrix(features):
-    return np.column_stack(features) if isinstance(features, list) else np.ascontiguousarray(features, np.float32)
+    if isinstance(features, list):  # float32 where that is lossless, as in a source
+        return np.stack(features, axis=1, dtype=np.result_type(np.float32, *features))
+    return np.ascontiguousarray(features, np.float32)
 
 
 def time_pass(iter_batches):

@@ -1,6 +1,7 @@
 """Arrow arrays as column values."""
 
 import re
+from functools import cache
 from typing import Any
 from uuid import UUID
 
@@ -12,9 +13,12 @@ from streamsvm.io.values import TEXT, CodedArray, Values, apply_mask, convert_to
 
 def get_value_dtype(arrow_type: Any) -> np.dtype | None:
     """Return the type that `convert_arrow_array` gives an Arrow type, or None where it has none."""
+    return _get_storage_dtype(getattr(arrow_type, "storage_type", arrow_type))
+
+
+@cache
+def _get_storage_dtype(arrow_type: Any) -> np.dtype | None:
     types = import_optional("pyarrow").types
-    if hasattr(arrow_type, "storage_type"):
-        return get_value_dtype(arrow_type.storage_type)
     if types.is_dictionary(arrow_type):
         return get_value_dtype(arrow_type.value_type)
     if re.match(r"(large_|fixed_size_)?(string|binary)", str(arrow_type)):
@@ -44,8 +48,10 @@ def convert_arrow_array(array: Any) -> Values:
             array = array.dictionary_decode()
         array = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
         codes = np.ma.filled(convert_arrow_array(array.indices).astype(np.int32, copy=False), -1)  # type: ignore[union-attr]
-        levels = (UUID(bytes=level) if is_uuid else level for level in array.dictionary.to_pylist())
-        return CodedArray(codes, np.array(list(map(convert_to_text, levels)), TEXT))
+        levels = array.dictionary.to_pylist()
+        if levels and isinstance(levels[0], bytes):
+            levels = [convert_to_text(UUID(bytes=level) if is_uuid else level) for level in levels]
+        return CodedArray(codes, np.array(levels, TEXT))
     if pa.types.is_dictionary(array.type):
         return convert_arrow_array(array.dictionary_decode())
     if pa.types.is_decimal(array.type):

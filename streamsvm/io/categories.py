@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from streamsvm.io.values import CodedArray, Values, convert_to_codes, convert_to_numbers
+from streamsvm.io.values import TEXT, CodedArray, Values, convert_to_codes, convert_to_numbers
 
 MAX_LEVELS = 100_000
 _DECIMAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -92,6 +92,15 @@ class CategoryEncoder:
 
     def find_codes(self, levels: np.ndarray) -> np.ndarray:
         return np.array([self.find_code(level) for level in levels.tolist()], np.int32)
+
+    def match_levels(self, values: Values) -> tuple[CodedArray, np.ndarray]:
+        """Return the values as categories, and the code of each level. All levels with the code -1 occur."""
+        if isinstance(values, CodedArray) and values.dtype == TEXT:  # known levels need no pass over the rows
+            codes = list(map(self._code_by_text.get, values.levels.tolist()))
+            if None not in codes and "" not in self._code_by_text:
+                return values, np.array(codes, np.int32)
+        coded = convert_to_categories(values)
+        return coded, self.find_codes(coded.levels)
 
 
 def _get_numeric_key(level: Any) -> str | None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from streamsvm.io.categories import CategoryEncoder, convert_to_categories, fold_spelling, normalize_category
+from streamsvm.io.categories import CategoryEncoder, fold_spelling, normalize_category
 from streamsvm.io.options import ReadOptions
 from streamsvm.io.sparse import is_sparse_matrix
 from streamsvm.io.stacking import stack_columns
@@ -57,17 +57,16 @@ class FeatureEncoder:
 
     def find_unknown_levels(self, table: Table, index: int, column: Column, batch: Batch) -> list:
         """Return the values of the categorical feature `index` that are not among its levels."""
-        coded = convert_to_categories(self._decode_column(table, index, column, batch))
-        return coded.levels[self._find_codes(table, index, column, coded) < 0].tolist()
+        coded, codes = self._match_levels(table, index, column, self._decode_column(table, index, column, batch))
+        return coded.levels[codes < 0].tolist()
 
     def _encode_column(self, table: Table, index: int, column: Column, batch: Batch) -> np.ndarray:
         values = self._decode_column(table, index, column, batch)
         if index not in self._encoders:
             numbers, centre = convert_to_numbers(values), self._schema.longitude_centres.get(index)
             return numbers if centre is None else wrap_longitudes(numbers, centre)
-        coded = convert_to_categories(values)
-        codes = self._find_codes(table, index, column, coded)
-        return coded.map_levels(np.where(codes < 0, np.nan, codes).astype(np.float32), np.nan)
+        coded, codes = self._match_levels(table, index, column, values)
+        return coded.map_levels(np.where(codes < 0, np.nan, codes).astype(self._dtype), np.nan)
 
     def _decode_column(self, table: Table, index: int, column: Column, batch: Batch) -> Values:
         values, encoder = column.extract_values(batch), self._encoders.get(index)
@@ -90,20 +89,20 @@ class FeatureEncoder:
                 f"but {expected_kind}s are expected. Convert the column to the type that it has in the training data"
             )
 
-    def _find_codes(self, table: Table, index: int, column: Column, coded: CodedArray) -> np.ndarray:
+    def _match_levels(self, table: Table, index: int, column: Column, values: Values) -> tuple[CodedArray, np.ndarray]:
         encoder = self._encoders[index]
+        coded, codes = encoder.match_levels(values)
         if coded.dtype != TEXT and len(coded.levels) and not encoder.accepts_numbers:
             raise ValueError(
                 f"{table.name}: column {column.name!r} holds numbers, "
                 f"but text such as {encoder.levels[0]!r} is expected"
             )
-        codes = encoder.find_codes(coded.levels)
         if unknown := coded.levels[codes < 0].tolist():
             examples = self._unknown_levels[index]
             examples |= dict.fromkeys(unknown[: _MAX_UNKNOWN_EXAMPLES - len(examples)])
             if not table.has_types and encoder.is_text and not column.is_categorical:
                 _check_spellings(f"{table.name}: column {column.name!r}", unknown, encoder.levels)
-        return codes
+        return coded, codes
 
     def count_missing(self, X: np.ndarray) -> None:
         self._row_count += len(X)

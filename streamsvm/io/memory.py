@@ -225,7 +225,9 @@ def _convert_vector(vector: np.ndarray) -> Values:
 
 
 def convert_series(series: nw.Series) -> Values:
-    dtype = series.dtype
+    native, dtype = series.to_native(), series.dtype
+    if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind in "biuf":  # it has no null mask
+        return native.to_numpy()
     if dtype.is_nested():
         raise TypeError(dtype)
     if isinstance(dtype, nw.Datetime) and dtype.time_zone:

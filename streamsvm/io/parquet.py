@@ -16,8 +16,8 @@ from streamsvm.io.partition_keys import PartitionKeys
 from streamsvm.io.table import Batch, Column, CopyForm, Table
 from streamsvm.io.values import TEXT
 
-_LOCAL_BUFFER_BYTES = 1 << 16  # per column; without a buffer, whole row groups are loaded
-_REMOTE_BUFFER_BYTES = 32 << 20  # for all columns
+# For all columns together. Without a buffer, whole row groups are loaded.
+_LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 8 << 20, 32 << 20
 _MAX_DICTIONARY_BYTES_PER_ROW = 4
 
 
@@ -86,7 +86,7 @@ class ParquetTable(Table):
             first_group = int(np.searchsorted(offsets, start, side="right")) - 1
             # Remote row groups that fit in the buffer are fetched together, in few requests.
             prefetch_count = 0 if self.path else _REMOTE_BUFFER_BYTES // max(1, *(g.total_byte_size for g in groups))
-            buffer_size = _LOCAL_BUFFER_BYTES if self.path else _REMOTE_BUFFER_BYTES // max(len(names), 1)
+            buffer_size = (_LOCAL_BUFFER_BYTES if self.path else _REMOTE_BUFFER_BYTES) // max(len(names), 1)
             file = _open_parquet(stream, metadata, dictionary_names, buffer_size, pre_buffer=prefetch_count > 0)
             skip_count = start - int(offsets[first_group])
             for indices in batched(range(first_group, len(groups)), prefetch_count or len(groups), strict=False):

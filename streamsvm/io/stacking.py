@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-_TILE_BYTES = 1 << 18  # NumPy copies in tiles that fit the CPU's cache
+_TILE_BYTES = 1 << 19  # NumPy copies in tiles that fit the CPU's cache
 _MIN_TILE_ROWS = 1024
 _MIN_COMPILED_VALUES = 1 << 19
 _GROUP_SIZE = 8
@@ -16,7 +16,7 @@ _MIN_ADJACENT_COLUMNS = 4
 def stack_columns(vectors: list[np.ndarray], dtype: Any) -> np.ndarray:
     X = np.empty((len(vectors[0]), len(vectors)), dtype)
     is_large = X.size >= _MIN_COMPILED_VALUES and len(X) >= _MIN_TILE_ROWS and len(vectors) >= _GROUP_SIZE
-    if is_large and all(vector.flags.c_contiguous for vector in vectors):
+    if is_large and all(vector.flags.c_contiguous and vector.dtype == dtype for vector in vectors):
         from streamsvm.io.transposition import interleave_vectors  # deferred: it imports numba
 
         # All vectors get one numba type. The last group overlaps the previous one, so one signature suffices.
@@ -33,7 +33,7 @@ def stack_columns(vectors: list[np.ndarray], dtype: Any) -> np.ndarray:
 
 def _group_adjacent_vectors(vectors: list[np.ndarray]) -> list[tuple[int | slice, np.ndarray]]:
     """View columns that are adjacent in memory as one matrix, which is copied much faster."""
-    if len(vectors[0]) < _MIN_TILE_ROWS:
+    if len(vectors[0]) < _MIN_TILE_ROWS or all(vector.flags.c_contiguous for vector in vectors):
         return list(enumerate(vectors))
 
     def get_layout(index: int) -> tuple:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamsvm.io.categories import CategoryEncoder, convert_to_categories, normalize_category, sort_levels
+from streamsvm.io.categories import CategoryEncoder, normalize_category, sort_levels
 from streamsvm.io.encoding import parse_column
 from streamsvm.io.roles import ExternalField, Part
 from streamsvm.io.rows import TableRows
@@ -32,13 +32,14 @@ class TargetEncoder:
 
     def encode_columns(self, part: Part, columns: list[Values]) -> np.ndarray:
         if self.levels is not None:
-            coded = convert_to_categories(columns[0])
-            return coded.map_levels(self._label_encoder.find_codes(coded.levels), -1)[:, None]
+            coded, codes = self._label_encoder.match_levels(columns[0])
+            return coded.map_levels(codes, -1)[:, None]
         vectors = [
             parse_column(values, part.table, column, self._options, kind or NUMBER, style)
             for values, column, (_, kind, style) in zip(columns, part.targets, self._types, strict=True)
         ]
-        return np.stack(vectors, axis=1, dtype=np.result_type(*self._dtypes, *vectors))
+        matrix = np.column_stack(vectors) if len(vectors) > 1 else vectors[0][:, None]
+        return np.ascontiguousarray(matrix, np.result_type(*self._dtypes, matrix))
 
     def decode_matrix(self, targets: np.ndarray) -> np.ndarray:
         """Return scikit-learn's y."""

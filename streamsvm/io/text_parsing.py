@@ -80,7 +80,7 @@ def _parse_timestamp(text: str, style: str) -> float:
     if _ISO_DATE.match(text):
         with suppress(ValueError):
             return _convert_to_seconds(datetime.fromisoformat(text))
-    if not (match := _DATE_AND_CLOCK.fullmatch(text)):
+    if not re.search(r"\d\d", text) or not (match := _DATE_AND_CLOCK.fullmatch(text)):
         raise ValueError(text)
     return _parse_date(match[1], style) + (_parse_duration(match[2]) if match[2] else 0.0)
 

@@ -1,6 +1,7 @@
 """Deciding, from all its training rows, whether a text column holds categories, numbers or times."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -72,6 +73,8 @@ class ColumnProfile:
         self._digests = {candidate: xxhash.xxh3_64() for candidate in candidates if infer}
         self._first_failures: dict[tuple[str, str], tuple[int, str]] = {}
         self._levels: set = set()
+        # Each distinct text is parsed once, however many batches hold it.
+        self._pending_counts, self._first_rows = Counter[str](), dict[str, int]()
         self._currencies: set[str] = set()
         self._text_count = self._number_like_count = self._date_like_count = self._quantity_count = 0
         self._has_marker = self._has_identifier = self._has_non_digit = False
@@ -82,14 +85,22 @@ class ColumnProfile:
         if len(self._levels) <= MAX_LEVELS:
             self._levels.update(levels)
         if self._infer and coded.dtype == TEXT:
-            self._profile_text(
-                [normalize_category(level) for level in levels], coded.codes, coded.count_levels(), start
-            )
-        if len(self._levels) > MAX_LEVELS and not self._digests:
-            self.infer_type(int)  # raises
+            if not self._first_rows.keys() >= set(levels):
+                first_rows = np.full(len(levels) + 1, len(coded))
+                np.minimum.at(first_rows, coded.codes, np.arange(len(coded)))
+                self._first_rows = dict(zip(levels, (start + first_rows).tolist(), strict=False)) | self._first_rows
+            self._pending_counts.update(dict(zip(levels, coded.count_levels().tolist(), strict=True)))
+        if len(self._levels) > MAX_LEVELS:
+            self._profile_pending_texts()
+            if not self._digests:
+                self.infer_type(int)  # raises
 
-    def _profile_text(self, levels: list[str], codes: np.ndarray, counts: np.ndarray, start: int) -> None:
-        texts = {code: level for code, level in enumerate(levels) if level not in self._markers}
+    def _profile_pending_texts(self) -> None:
+        levels = sorted(self._pending_counts, key=self._first_rows.__getitem__)
+        counts = np.array([self._pending_counts[level] for level in levels], np.int64)
+        texts = {
+            code: text for code, level in enumerate(levels) if (text := normalize_category(level)) not in self._markers
+        }
         self._has_marker |= len(texts) < len(levels)
         self._has_non_digit |= not all(text.isdigit() for text in texts.values())
         self._has_identifier |= any(map(re.compile(IDENTIFIER).match, texts.values()))
@@ -105,12 +116,14 @@ class ColumnProfile:
                 try:
                     parsed.append(parse_text(text, *candidate))
                 except ValueError:
-                    self._first_failures[candidate] = (start + int(np.argmax(codes == code)), text)
+                    self._first_failures[candidate] = (self._first_rows[levels[code]], text)
                     del self._digests[candidate]
                     break
             digest.update(np.array(parsed).tobytes())
+        self._pending_counts, self._first_rows = Counter(), {}
 
     def infer_type(self, get_row_number: Callable[[int], int]) -> ColumnType:
+        self._profile_pending_texts()
         is_identifier = self._has_identifier and not self._has_non_digit
         if self._text_count and (TIMESTAMP, self._date_format) in self._digests:
             return ColumnType(None, TIMESTAMP, self._date_format)

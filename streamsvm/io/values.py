@@ -29,7 +29,7 @@ class CodedArray:
 
     def map_levels(self, level_values: np.ndarray, missing: Any) -> np.ndarray:
         """Return the entry of `level_values` for each row's level."""
-        return np.append(level_values, np.array([missing], level_values.dtype))[self.codes]
+        return np.append(level_values, np.array([missing], level_values.dtype)).take(self.codes)
 
     def count_levels(self) -> np.ndarray:
         return np.bincount(self.codes.astype(np.intp) + 1, minlength=len(self.levels) + 1)[1:]
