@@ -29,7 +29,6 @@ import h5py
 import numpy as np
 from measure import MIB, run_measured
 
-from streamsvm import load_predictor
 from streamsvm.datasets import make_thesis_data
 from streamsvm.io import open_source
 
@@ -82,8 +81,10 @@ def write_zarr(path, X, y):
 
 
 def write_root(method, path, batches):
+    import awkward as ak
     import uproot
 
+    batches = map(ak.Array, batches)  # uproot would sort the keys of a dict for an RNTuple
     with uproot.recreate(path) as file:
         tree = getattr(file, method)("events", next(batches))
         for batch in batches:
@@ -336,6 +337,8 @@ def compare_table_sources(arguments):
         print(json.dumps(measure_source(data, partial(read_data, target=target), arguments.repeats, target)))
         return
     import pyarrow.parquet
+
+    from streamsvm import load_predictor
 
     for name, method in ("TTree", "mktree"), ("RNTuple", "mkrntuple"):
         if not inputs[name][0].exists():

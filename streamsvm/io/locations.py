@@ -156,6 +156,8 @@ def parse_location(item: str | os.PathLike, storage_options: Mapping[str, Any] |
     name, secrets = _URL_SECRETS.sub("", url), [*_list_url_secrets(url), *_list_option_secrets(options)]
     if url.startswith("s3://"):
         import_optional("s3fs", "Reading from S3")
+        if "endpoint_override=" in url:  # s3fs would ignore it, and contact AWS
+            raise ValueError(f"{name}: pass the server as storage_options={{'endpoint_url': ...}}, not in the URL")
         if login := re.fullmatch(r"s3://([^:/]+):([^@]+)@(.*)", url):  # pyarrow's notation, which s3fs lacks
             url, options = f"s3://{login[3]}", options | {"key": unquote(login[1]), "secret": unquote(login[2])}
     with _hide_secrets(name, tuple(secrets)):

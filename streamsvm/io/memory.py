@@ -74,9 +74,12 @@ class MemoryTable(RandomAccessTable):
                 self.fields.append(array)
                 arrow_field = pa.field(column.name, array.type)
                 return column._replace(field=len(self.fields) - 1, arrow_field=arrow_field, error=None)
-        if column.dtype.kind == "f" and not (vector.dtype.is_float() if is_series else vector.dtype.kind == "f"):
+        if not column.is_text and (_holds_objects(vector) if is_series else vector.dtype == TEXT):
             items = vector.to_list() if is_series else vector.tolist()
-            if any(isinstance(item, Decimal) or (isinstance(item, int) and abs(item) > 2**53) for item in items):
+            is_rounded = column.dtype.kind == "f" and any(
+                isinstance(item, Decimal) or (isinstance(item, int) and abs(item) > 2**53) for item in items
+            )
+            if is_rounded or form is CopyForm.TEXT:
                 texts = [None if is_missing(item) else str(item) for item in items]
                 return self.add_vector(column.name, np.array(texts, TEXT))
         return column
@@ -224,6 +227,13 @@ def _convert_vector(vector: np.ndarray) -> Values:
     return convert_objects(vector) if vector.dtype.kind in "OSUT" else vector
 
 
+def _holds_objects(series: nw.Series) -> bool:
+    """Whether NumPy has no type for its values."""
+    dtype = series.dtype
+    is_number = (dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)) or dtype.is_float()
+    return not is_number and not isinstance(dtype, nw.Boolean | nw.Datetime | nw.Duration)
+
+
 def convert_series(series: nw.Series) -> Values:
     native, dtype = series.to_native(), series.dtype
     if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind in "biuf":  # it has no null mask
@@ -232,9 +242,7 @@ def convert_series(series: nw.Series) -> Values:
         raise TypeError(dtype)
     if isinstance(dtype, nw.Datetime) and dtype.time_zone:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-    if dtype == nw.Int128 or not (
-        dtype.is_integer() or dtype.is_float() or isinstance(dtype, nw.Boolean | nw.Datetime | nw.Duration)
-    ):
+    if _holds_objects(series):
         if series.implementation.is_pandas() and series.to_native().dtype != object:
             codes, items = series.to_native().factorize()  # creates no object for each row
             return convert_coded_objects(codes.astype(np.int32), items.tolist())

@@ -77,7 +77,7 @@ class Source(TableRows):
     @property
     def paths(self) -> tuple[Path, ...]:
         """The local files."""
-        return tuple(table.path for table in self._tables if table.path)
+        return tuple(table.path for table in self._tables if table.path and table.is_file)
 
     @property
     def is_readable_by_workers(self) -> bool:
@@ -327,11 +327,8 @@ class Source(TableRows):
 
     def drop_unlabelled_rows(self) -> Source:
         """Drop the empty rows and totals of text files, and the cells of grids that lack a target."""
-        if not self.has_target:
-            return self.drop_skipped_rows()
-        if not is_stored(self.parts[0].targets[0]):
-            return self
-        if not any(part.table.is_target_optional for part in self.parts):
+        has_stored_target = self.has_target and is_stored(self.parts[0].targets[0])
+        if not has_stored_target or not any(part.table.is_target_optional for part in self.parts):
             return self.drop_skipped_rows()
         batches = TableRows(self.parts).iter_columns(_get_targets)
         masks = (np.logical_and.reduce([_find_present(values) for values in columns]) for _, columns in batches)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from streamsvm.io import Schema, open_source
+from streamsvm.io import Schema, convert_to_source, open_source
 from streamsvm.model.schema import deserialize_schema, serialize_schema
 
 CLEAN = "size,town,y\n1.5,Åre,1\n,'s-Hertogenbosch,2\n-0.25,#1,3\n"
@@ -260,6 +260,7 @@ def test_totals_row_is_reported_and_not_trained_on(text, write_text):
     with pytest.warns(UserWarning, match="holds totals"):
         source = open_source(write_text(text))
     assert (len(source), source.prepare_training(None).read_y().tolist()) == (5, [1.5, -2.5, 4, 1])
+    assert len(convert_to_source(source, np.arange(5), need_target=True).prepare_training(None)) == 4
     assert source.prepare_training(None).schema.categories == {1: ("a", "b")}
 
 

@@ -132,7 +132,7 @@ def ambiguous_table():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_splitting_into_files_of_any_format_changes_no_prediction(seed, ambiguous_table, tmp_path):
+def test_splitting_into_files_of_any_format_changes_no_prediction(seed, ambiguous_table, tmp_path, read_matrix):
     (frame, model, expected), rng = ambiguous_table, np.random.default_rng(seed)
     sizes = rng.integers(1, 4, 7)
     starts, paths = [0, *np.cumsum(sizes)], []
@@ -143,8 +143,11 @@ def test_splitting_into_files_of_any_format_changes_no_prediction(seed, ambiguou
         TABLE_WRITERS[name](frame[rows][names], paths[-1])
         assert_array_equal(model.predict(paths[-1]), expected[rows])
     assert_array_equal(model.predict(paths), expected)
-    refitted = StreamSVR(n_jobs=1).fit(open_source(paths, columns=frame.columns[:-1]))
-    assert_array_equal(refitted.predict(pl.from_pandas(frame)), expected)
+    source, reference = open_source(paths, columns=frame.columns[:-1]), open_source(pl.from_pandas(frame), y="y")
+    assert source.schema == reference.schema == open_source(frame, y="y").schema
+    assert_array_equal(read_matrix(source), read_matrix(open_source(frame, y="y")))
+    assert_array_equal(source.read_y(), frame["y"])
+    assert_array_equal(model.predict(reference), expected)
 
 
 @pytest.mark.parametrize("name", ["table.parquet", "table.csv.gz", "pandas.h5", "table.nc", "classic.nc", "X.npy"])

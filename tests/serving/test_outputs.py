@@ -1,4 +1,5 @@
 import csv
+import datetime
 import errno
 import os
 import subprocess
@@ -178,3 +179,11 @@ def test_file_system_without_locks(suffix, tmp_path):
         write_output(X, tmp_path / f"out.{suffix}")
     assert_array_equal(next(open_source(tmp_path / f"out.{suffix}").iter_chunks()).X, 2 * X)
     assert os.listdir(tmp_path) == [f"out.{suffix}"]
+
+
+def test_keep_writes_the_objects_of_a_frame_to_csv_as_text(tmp_path):
+    cells = {"day": datetime.date(2024, 1, 2), "start": datetime.time(8, 30), "price": Decimal("1.10"), "id": 2**70 + 1}
+    for library in pd, pl:
+        source = open_source(library.DataFrame([{"a": 1.0} | cells]), columns=["a"])
+        write_output(source, tmp_path / "out.csv", keep=list(cells))
+        assert pd.read_csv(tmp_path / "out.csv", dtype=str).iloc[0].tolist()[:-1] == list(map(str, cells.values()))

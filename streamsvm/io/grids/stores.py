@@ -77,7 +77,8 @@ def _open_netcdf_store(location: LocalFile, group: str) -> Iterator[Any]:
     except (OSError, RuntimeError) as error:
         if (getattr(error, "errno", None) or 0) > 0:  # the library's own codes are negative
             raise
-        raise ValueError(f"{location.name} is damaged, incomplete or open for writing: {error}") from error
+        advice = "On a file system without locks, set HDF5_USE_FILE_LOCKING=FALSE"
+        raise ValueError(f"{location.name} is damaged, incomplete or open for writing: {error}. {advice}") from error
 
 
 @contextmanager

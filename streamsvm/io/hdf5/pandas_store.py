@@ -3,6 +3,7 @@
 import codecs
 import pickletools
 import re
+from functools import cache
 from itertools import pairwise, takewhile
 from zoneinfo import available_timezones
 
@@ -23,6 +24,8 @@ ATOM_OPCODES = ("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "STRING", "INT", "L
 PERIOD_UNITS = {"YearEnd": "Y", "QuarterEnd": "Q", "MonthEnd": "M", "Week": "W", "Day": "D", "Hour": "h"}
 PERIOD_UNITS |= {"Minute": "min", "Second": "s", "Milli": "ms", "Micro": "us", "Nano": "ns"}
 EPOCH_ORDINAL = 719_163  # date(1970, 1, 1).toordinal()
+
+_list_time_zones = cache(available_timezones)  # each call scans the time zone database
 
 type Label = str | int
 
@@ -125,7 +128,7 @@ def _read_time_atoms(dataset: h5py.Dataset) -> list[Label]:
 
 def _apply_time_metadata(column: Column, atoms: list[Label]) -> Column:
     if column.dtype.kind == "M" and "tz" in atoms:
-        zones = available_timezones()
+        zones = _list_time_zones()
         return column._replace(time_zone=next((str(atom) for atom in atoms if atom in zones), "UTC"))
     if column.dtype.kind == "i" and (offset := dict(pairwise(atoms)).get("freq")):
         arguments = [atom for atom in atoms[atoms.index(offset) :] if isinstance(atom, int)]  # count, normalize, anchor
