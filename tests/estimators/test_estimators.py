@@ -138,7 +138,9 @@ def test_invalid_rows_are_rejected(survey_data, regressor, n_rows, corrupt, mess
         regressor.predict(corrupt(survey_data[0][:n_rows]))
 
 
-@pytest.mark.parametrize("corrupt", [lambda X: convert_to_polars(X).lazy(), lambda X: X.rename(columns={"age": 0})])
+@pytest.mark.parametrize(
+    "corrupt", [lambda X: type("OtherFrame", (), {"columns": X.columns})(), lambda X: X.rename(columns={"age": 0})]
+)
 def test_names_are_never_dropped_silently(survey_data, regressor, corrupt):
     with pytest.raises(TypeError, match="name"):
         regressor.predict(corrupt(survey_data[0][:2]))
