@@ -235,3 +235,8 @@ def test_zarr_codec_that_unpickles_is_refused(tmp_path):
     with pytest.raises(ValueError, match="'obs' is a pickle"):
         open_source(store).read_y()
     assert not (tmp_path / "ran").exists()
+
+
+def test_zarr_variables_are_ordered_by_name(tmp_path):
+    xr.Dataset({name: ("obs", [1.0]) for name in "hgfedcba"}).to_zarr(tmp_path / "a.zarr", consolidated=False)
+    assert open_source(tmp_path / "a.zarr").feature_names == tuple("abcdefgh")

@@ -113,4 +113,5 @@ def _open_zarr_contents(location: Location, group: str) -> Iterator[Contents]:
         for name, array in store.arrays():
             if "pickle" in str(array.metadata.to_dict() | {"attributes": None, "dimension_names": None}).lower():
                 raise ValueError(f"{location.name}: {name!r} is a pickle, which is never opened as it can run code")
-        yield decode_store(store)
+        variables, coordinate_names = decode_store(store)
+        yield Contents(dict(sorted(variables.items())), coordinate_names)  # a store lists its arrays in any order
