@@ -106,10 +106,14 @@ class ColumnProfile:
         self._has_identifier |= any(map(re.compile(IDENTIFIER).match, texts.values()))
         self._currencies.update(set(CURRENCY_SYMBOLS).intersection("".join(texts.values())))
         number_like = _DECIMAL_LIKE if self._has_types else NUMBER_LIKE
-        self._text_count += counts[list(texts)].sum()
-        self._number_like_count += counts[[code for code, text in texts.items() if number_like.fullmatch(text)]].sum()
-        self._quantity_count += counts[[code for code, text in texts.items() if _QUANTITY.fullmatch(text)]].sum()
-        self._date_like_count += counts[[code for code, text in texts.items() if DATE_LIKE.fullmatch(text)]].sum()
+        self._text_count += counts[list(texts)].sum().item()
+        self._number_like_count += (
+            counts[[code for code, text in texts.items() if number_like.fullmatch(text)]].sum().item()
+        )
+        self._quantity_count += counts[[code for code, text in texts.items() if _QUANTITY.fullmatch(text)]].sum().item()
+        self._date_like_count += (
+            counts[[code for code, text in texts.items() if DATE_LIKE.fullmatch(text)]].sum().item()
+        )
         for candidate, digest in list(self._digests.items()):
             parsed = []
             for code, text in texts.items():
