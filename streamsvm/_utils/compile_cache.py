@@ -1,13 +1,24 @@
-"""A numba cache that recompiles damaged entries. numba's own raises on them, or runs the damaged machine code."""
+"""A numba cache that recompiles damaged and outdated entries. numba's own raises on them, or runs them."""
 
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import xxhash
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.runtime import rtsys
+
+
+@cache
+def _hash_package_source() -> str:
+    """numba's stamp covers only a function's own file, but its machine code includes the functions that it calls."""
+    root, digest = Path(__file__).parents[1], xxhash.xxh3_128()
+    for path in sorted(root.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 class _ChecksummedCacheFile(IndexDataCacheFile):
@@ -38,8 +49,7 @@ class ChecksummedFunctionCache(FunctionCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        source_stamp = self._impl.locator.get_source_stamp()
-        self._cache_file = _ChecksummedCacheFile(self.cache_path, self._impl.filename_base, source_stamp)
+        self._cache_file = _ChecksummedCacheFile(self.cache_path, self._impl.filename_base, _hash_package_source())
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """numba's version first imports all of its compiler and scipy.linalg, which only a cache miss needs."""

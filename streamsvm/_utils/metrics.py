@@ -3,18 +3,28 @@
 import numpy as np
 
 
+def _shift_scores(scores: np.ndarray) -> np.ndarray:
+    """Return each class's log odds against the most probable, which rounding must not tie with another."""
+    if scores.shape[1] == 1:
+        shifted = np.hstack([np.minimum(-scores, 0), np.minimum(scores, 0)])
+    else:
+        shifted = scores - scores.max(axis=1, keepdims=True)
+    return shifted - 1e-15 * (shifted < 0)
+
+
 def compute_probabilities(scores: np.ndarray) -> np.ndarray:
     """From log odds of shape (rows, outputs), where a single output is that of the second of two classes."""
-    if scores.shape[1] == 1:
-        scores = np.hstack([np.zeros_like(scores), scores])
-    shifted_scores = scores - scores.max(axis=1, keepdims=True)
-    odds = np.exp(
-        shifted_scores - 1e-15 * (shifted_scores < 0)
-    )  # rounding must not tie a class with the one that is predicted
+    odds = np.exp(_shift_scores(scores))
     return odds / odds.sum(axis=1, keepdims=True)
 
 
-def find_middle_level(levels: tuple[float, ...]) -> int:
+def compute_log_softmax(scores: np.ndarray) -> np.ndarray:
+    """The logarithm of `compute_probabilities`, without its underflow."""
+    shifted = _shift_scores(scores)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def find_middle_level(levels: tuple[float, ...] | np.ndarray) -> int:
     """Return the index of the quantile level nearest to 0.5."""
     return int(np.argmin(np.abs(np.array(levels) - 0.5)))
 

@@ -1,7 +1,6 @@
-"""Training rows: one float32 matrix whose columns are the encoded features, then the target, weight and fold.
+"""Training rows: one float32 matrix, with the columns features, targets, offsets, weight and fold."""
 
-Several targets stand between the features and `TARGET`, which then holds the combination that the partition splits by.
-"""
+from typing import NamedTuple
 
 import numpy as np
 from numpy import uint64 as u64
@@ -10,25 +9,27 @@ from streamsvm._utils.compiled import compile_inlined, compile_strict, float_to_
 from streamsvm._utils.simd import prefetch_line
 from streamsvm._utils.sorting import argsort_hashes
 
-TARGET, WEIGHT, FOLD = -3, -2, -1
-EXTRA_COLUMNS = 3
-N_FOLDS = 5
-VALIDATION_FOLD = N_FOLDS  # of the rows of `X_val`, which are never trained on
-_MAX_UNCAPPED_RATIO = 4.0
+WEIGHT, FOLD = -2, -1
 _PREFETCH_ROWS = 16
 
 
-def count_extra_columns(target_count: int) -> int:
-    return EXTRA_COLUMNS + (target_count if target_count > 1 else 0)
+class RowLayout(NamedTuple):
+    feature_count: int
+    target_count: int  # a classifier has one column of codes
+    offset_count: int = 0  # the base model's scores, in the units of the regions' scores
 
+    @property
+    def width(self) -> int:
+        return sum(self) + 2
 
-def get_features(rows: np.ndarray, target_count: int) -> np.ndarray:
-    return rows[:, : -count_extra_columns(target_count)]
+    def get_features(self, rows: np.ndarray) -> np.ndarray:
+        return rows[:, : self.feature_count]
 
+    def get_targets(self, rows: np.ndarray) -> np.ndarray:
+        return rows[:, self.feature_count : self.feature_count + self.target_count]
 
-def get_targets(rows: np.ndarray, target_count: int) -> np.ndarray:
-    """Return a view of the target, which is a matrix if there are several."""
-    return rows[:, TARGET - target_count : TARGET] if target_count > 1 else rows[:, TARGET]
+    def get_offsets(self, rows: np.ndarray) -> np.ndarray:
+        return rows[:, self.feature_count + self.target_count : WEIGHT]
 
 
 @compile_strict
@@ -38,56 +39,32 @@ def mix_hash(state: u64, value: u64) -> u64:
 
 
 @compile_strict
-def _hash_rows(rows: np.ndarray, feature_count: int, seed: int, keys: np.ndarray) -> None:
-    """The high half of a hash depends on the features alone, and the low half also on the target and the fold."""
+def _mix_keys(keys: np.ndarray, seed: int, out: np.ndarray) -> None:
+    for i in range(len(keys)):
+        out[i] = mix_hash(mix_hash(mix_hash(u64(seed), u64(1)), keys[i]), u64(1))
+
+
+def hash_keys(keys: np.ndarray, seed: int) -> np.ndarray:
+    """Return uniformly distributed bits for each integer."""
+    out = np.empty(len(keys), u64)
+    _mix_keys(keys.astype(u64), seed, out)
+    return out
+
+
+@compile_strict
+def _hash_rows(rows: np.ndarray, column_count: int, seed: int, keys: np.ndarray) -> None:
     for i in range(len(rows)):
         state = u64(seed)
-        for k in range(feature_count):
+        for k in range(column_count):
             state = mix_hash(state, u64(np.uint32(float_to_bits(rows[i, k]))))
-        state = mix_hash(state, u64(1))
-        last = mix_hash(state, u64(np.uint32(float_to_bits(rows[i, min(feature_count, rows.shape[1] - 1)]))))
-        if feature_count < rows.shape[1]:
-            last = mix_hash(last, u64(np.uint32(rows[i, FOLD])))
-        keys[i] = (state & u64(0xFFFFFFFF00000000)) | (last >> u64(32))
+        keys[i] = mix_hash(state, u64(1))
 
 
-def _compute_row_hashes(rows: np.ndarray, feature_count: int, seed: int) -> np.ndarray:
+def hash_rows(rows: np.ndarray, column_count: int, seed: int = 0) -> np.ndarray:
+    """Hash the first columns of each row of a float32 matrix."""
     keys = np.empty(len(rows), u64)
-    _hash_rows(rows, feature_count, seed, keys)
+    _hash_rows(rows, column_count, seed, keys)
     return keys
-
-
-def hash_features(features: np.ndarray) -> np.ndarray:
-    return _compute_row_hashes(np.ascontiguousarray(features), features.shape[1], 0) >> u64(32)
-
-
-def hash_points(rows: np.ndarray) -> np.ndarray:
-    """Hash the features of training rows."""
-    return _compute_row_hashes(rows, rows.shape[1] - EXTRA_COLUMNS, 0) >> u64(32)
-
-
-def cap_point_weights(weights: np.ndarray, points: np.ndarray, class_codes: np.ndarray | None) -> np.ndarray:
-    """Scale the √n heaviest points down to the weight of the next, so that no few points decide an estimate.
-
-    Equal rows of `points`, which holds features or their hashes, are adjacent and form a point, within which the ratios
-    of weights stay. Weights count relative to their class's median, so that the weights of a rare class stay too.
-    """
-    weights = weights.astype(np.float64)
-    if weights.max() <= _MAX_UNCAPPED_RATIO * weights.min():
-        return weights
-    codes = np.zeros(len(weights), np.intp) if class_codes is None else class_codes.astype(np.intp)
-    point_of_row = np.cumsum(np.append(False, (points[1:] != points[:-1]).reshape(len(points) - 1, -1).any(axis=1)))
-    totals = np.bincount(point_of_row, weights / compute_class_medians(weights, codes)[codes])
-    cap = max(float(np.sort(totals)[-int(np.sqrt(len(totals)))]), _MAX_UNCAPPED_RATIO)
-    return weights * np.minimum(cap / totals, 1)[point_of_row]
-
-
-def compute_class_medians(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """The `values` are positive, so that their bits are in the same order. Medians have float32's precision."""
-    counts, keys = np.bincount(codes), codes.astype(np.int64) << 32 | values.astype(np.float32).view(np.uint32)
-    keys.sort()
-    medians = keys[np.cumsum(counts) - counts // 2 - 1].astype(np.uint32).view(np.float32)
-    return np.maximum(medians, np.finfo(np.float32).tiny)
 
 
 @compile_inlined
@@ -100,17 +77,14 @@ def prefetch_row(rows: np.ndarray, indices: np.ndarray, position: int) -> None:
 
 @compile_strict
 def _merge_duplicates(rows: np.ndarray, order: np.ndarray, out: np.ndarray) -> int:
-    count, weight, width = 0, 0.0, rows.shape[1]
+    count, weight, key_count = 0, 0.0, rows.shape[1] + WEIGHT
     for position in range(len(order)):
         prefetch_row(rows, order, position)
-        i = u64(order[position])
-        if rows[i, WEIGHT] == 0:
-            continue
-        k = 0
-        while count > 0 and k <= width + TARGET and rows[i, k] == out[count - 1, k]:
+        i, k = u64(order[position]), 0
+        while count > 0 and k < key_count and rows[i, k] == out[count - 1, k]:
             k += 1
-        if k <= width + TARGET or rows[i, FOLD] != out[count - 1, FOLD]:
-            for k in range(width):
+        if k < key_count:
+            for k in range(rows.shape[1]):
                 out[count, k] = rows[i, k]
             count, weight = count + 1, 0.0
         weight += rows[i, WEIGHT]
@@ -119,11 +93,9 @@ def _merge_duplicates(rows: np.ndarray, order: np.ndarray, out: np.ndarray) -> i
 
 
 def deduplicate_and_shuffle_rows(rows: np.ndarray, seed: int) -> np.ndarray:
-    """The distinct rows of positive weight, in a random order that does not depend on the order given.
+    """Return the distinct rows with their summed weights, in a random order that does not depend on the order given.
 
-    Duplicate rows of one fold are merged and their weights summed. Any prefix of the result is a uniform sample.
+    A merged row has the fold of its first copy. Any prefix of the result is a uniform sample.
     """
     out = np.empty_like(rows)
-    return out[
-        : _merge_duplicates(rows, argsort_hashes(_compute_row_hashes(rows, rows.shape[1] - EXTRA_COLUMNS, seed)), out)
-    ]
+    return out[: _merge_duplicates(rows, argsort_hashes(hash_rows(rows, rows.shape[1] + WEIGHT, seed)), out)]

@@ -13,11 +13,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, overload, register_model
 
 from streamsvm._utils.compiled import define_intrinsic
 
 VECTOR_LANES = 32
+BYTE_LANES = 256
 
 type Vector = Any
 
@@ -95,6 +96,18 @@ def _define_llvm_call(function: Callable, name: str, arity: int) -> None:
     )
 
 
+def dispatch_by_precision(single: Callable, double: Callable) -> Callable[[Vector], Vector]:
+    """Return a function of one vector, which is `single` for float32 lanes and `double` for float64 lanes."""
+
+    def compute_values(vector: Vector) -> Vector: ...
+
+    options: Any = {"forceinline": True, "_nrt": False}
+    overload(compute_values, jit_options=options, strict=False)(
+        lambda vector: single if vector.dtype == types.float32 else double
+    )
+    return compute_values
+
+
 def _define_conversion(function: Callable, instruction: str, dtype: Any, element: Any) -> None:
     _define_operation(
         function,
@@ -120,7 +133,7 @@ def view_as_floats(vector: Vector) -> Vector: ...
 def convert_to_float64(vector: Vector) -> Vector: ...
 
 
-def reduce_max(integers: Vector) -> Any: ...
+def reduce_max(vector: Vector) -> Any: ...
 
 
 def reduce_sum(floats: Vector) -> Any:
@@ -154,7 +167,9 @@ _define_operation(reduce_sum, 1, _generate_sum, lambda vector: vector.dtype)
 _define_operation(
     reduce_max,
     1,
-    lambda builder, _, value: _call_intrinsic(builder, "vector.reduce.smax", value.type.element, value),
+    lambda builder, is_float, value: _call_intrinsic(
+        builder, "vector.reduce.fmax" if is_float else "vector.reduce.smax", value.type.element, value
+    ),
     lambda vector: vector.dtype,
 )
 
@@ -177,6 +192,26 @@ def _type_load(array: Any, lane_count: int, *more_arguments: Any) -> Any:
 def load_vector(_context: Any, array: Any, _index: Any) -> Any:
     """Load `VECTOR_LANES` values. The array is C-contiguous, the index is flat, and no bound is checked."""
     return _type_load(array, VECTOR_LANES)
+
+
+@define_intrinsic
+def load_bytes(_context: Any, array: Any, _index: Any) -> Any:
+    """Like `load_vector`, for `BYTE_LANES` unsigned bytes."""
+    return _type_load(array, BYTE_LANES)
+
+
+@define_intrinsic
+def replace_where_above(_context: Any, labels: Any, _old: Any, _new: Any, _values: Any, _limit: Any) -> Any:
+    """Return `labels`, with `new` in the lanes that hold `old` and whose unsigned value is above `limit`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        present, old, new, values, limit = (
+            _broadcast_value(context, builder, *pair, labels) for pair in zip(arguments, signature.args, strict=True)
+        )
+        mask = builder.and_(builder.icmp_unsigned(">", values, limit), builder.icmp_unsigned("==", present, old))
+        return builder.select(mask, new, present)
+
+    return labels(labels, types.uint8, types.uint8, labels, types.uint8), generate
 
 
 @define_intrinsic

@@ -12,7 +12,6 @@ from numpy import uint64 as u64
 from streamsvm._utils.compiled import compile_strict, compile_vectorized
 from streamsvm._utils.simd import load_values, multiply_add, store_vector
 
-ADDED_VARIANCE = 0.2  # of a sum of gradients, relative to its variance over all rows
 MAX_GRADIENT_CHANNELS = 7
 _HESSIAN_SIZE = 0.2  # how much a row's hessian counts, beside its gradient
 _STATISTICS_ROWS = 4096
@@ -26,7 +25,7 @@ def count_channels(output_count: int) -> int:
 
 @compile_vectorized
 def measure_rows(
-    gradients: np.ndarray, hessians: np.ndarray, factors: np.ndarray, sizes: np.ndarray
+    gradients: np.ndarray, hessians: np.ndarray, is_held_out: np.ndarray, factors: np.ndarray, sizes: np.ndarray
 ) -> tuple[float, float]:
     """Scale each output's gradient to its hessian by `factors`, and fill `sizes` with each row's size and hessian.
 
@@ -39,14 +38,14 @@ def measure_rows(
     for output in range(len(gradients)):
         total = f32(0.0)
         for row in range(len(squares)):
-            total += hessians[output, row]
-            row_hessians[row] += hessians[output, row]
+            hessian = f32(0.0) if is_held_out[row] else hessians[output, row]
+            total, row_hessians[row] = total + hessian, row_hessians[row] + hessian
         factors[output], total_hessian = total, total_hessian + np.float64(total)
     for output in range(len(gradients)):
         factors[output] = np.sqrt(total_hessian / max(factors[output], 1e-6 * total_hessian, 1e-30))
         factor = factors[output]
         for row in range(len(squares)):
-            squares[row] += (factor * gradients[output, row]) ** 2
+            squares[row] += f32(0.0) if is_held_out[row] else (factor * gradients[output, row]) ** 2
     for row in range(len(squares)):
         total_squares, hessian_squares = (
             total_squares + squares[row],
@@ -59,7 +58,7 @@ def measure_rows(
 
 
 @compile_vectorized
-def _find_certain_size(sizes: np.ndarray, total_squares: float, scratch: np.ndarray) -> float:
+def _find_sampling_threshold(sizes: np.ndarray, added_variance: float, scratch: np.ndarray) -> float:
     """Return the size from which a row is always drawn. A smaller row adds size · (that − size) to the variance."""
     stride = len(sizes) // _STATISTICS_ROWS + 1
     sample, total = scratch[: len(sizes) // stride], 0.0
@@ -67,7 +66,7 @@ def _find_certain_size(sizes: np.ndarray, total_squares: float, scratch: np.ndar
         sample[index] = sizes[index * stride]
     for size in sizes:
         total += size
-    budget = ADDED_VARIANCE * (1 + _HESSIAN_SIZE) * total_squares
+    budget = added_variance * (1 + _HESSIAN_SIZE)
     low = budget / max(total, 1e-30)
     high = 64 * low
     for _ in range(_BISECTION_STEPS):
@@ -79,20 +78,20 @@ def _find_certain_size(sizes: np.ndarray, total_squares: float, scratch: np.ndar
 
 
 @compile_strict
-def draw_rows(sizes: np.ndarray, total_squares: float, uniforms: np.ndarray, indices: np.ndarray) -> tuple[int, f32]:
+def draw_rows(sizes: np.ndarray, added_variance: float, uniforms: np.ndarray, indices: np.ndarray) -> tuple[int, f32]:
     """Fill the start of `indices` with the drawn rows. Return their count, and the size from which all are drawn."""
-    count, certain_size = 0, f32(_find_certain_size(sizes[0], total_squares, sizes[2]))
+    count, threshold = 0, f32(_find_sampling_threshold(sizes[0], added_variance, sizes[2]))
     for row in range(sizes.shape[1]):
         indices[u64(count)] = row
-        count += uniforms[row] * certain_size < sizes[0, row]
-    return count, certain_size
+        count += uniforms[row] * threshold < sizes[0, row]
+    return count, threshold
 
 
 @compile_strict
-def fill_derivatives(
+def fill_channels(
     gradients: np.ndarray,
     sizes: np.ndarray,
-    certain_size: float,
+    threshold: float,
     directions: np.ndarray,
     channels: tuple[int, ...],
     indices: np.ndarray,
@@ -103,4 +102,4 @@ def fill_derivatives(
         total = load_values(directions, 0, channels) * sizes[1, row]
         for output in range(len(gradients)):
             total = multiply_add(load_values(directions[output + 1], 0, channels), gradients[output, row], total)
-        store_vector(derivatives[row], 0, total * max(f32(certain_size) / sizes[0, row], f32(1.0)))
+        store_vector(derivatives[row], 0, total * max(f32(threshold) / sizes[0, row], f32(1.0)))

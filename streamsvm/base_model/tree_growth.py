@@ -18,11 +18,15 @@ from streamsvm._utils.compiled import (
 )
 from streamsvm._utils.rows import prefetch_row
 from streamsvm._utils.simd import convert_to_tuple, load_values, store_vector
+from streamsvm.model.binning import SPLIT
 
-LEAF_STATE = np.dtype([("gain", "f8"), *((name, "i8") for name in ("feature", "bin", "start", "stop", "node", "slot"))])
-"""A leaf's best split, its slice of the row indices, its node and its histogram."""
-
-_ASSIGNMENT_ROWS = 4096  # their leaf indices stay in the cache while every split visits them
+LEAF_STATE = np.dtype(
+    [
+        *((name, "f8") for name in ("gain", "low", "high", "middle")),
+        *((name, "i8") for name in ("feature", "bin", "start", "stop", "node", "slot")),
+    ]
+)
+"""A leaf's best split, the bounds that constraints put on its Newton step, its rows, its node and its histogram."""
 
 
 class TreeInput(NamedTuple):
@@ -33,18 +37,17 @@ class TreeInput(NamedTuple):
     row_indices: np.ndarray
     features: np.ndarray  # that this tree may split on
     bin_offsets: np.ndarray  # where each of those features starts in a histogram, and where the last one ends
-    gain_noise: np.ndarray  # (nodes, features): added to gains to choose a feature; very negative excludes it
-    noise_scale: float
+    signs: np.ndarray  # of each of all features: the direction of its monotonic constraint, or 0
+    is_candidate: np.ndarray  # (nodes, features): whether a node may split on a feature
     l2_penalty: float
     min_hessian: float
-    min_gain: float  # of every split but the first
 
 
 class TreeBuffers(NamedTuple):
     histograms: np.ndarray  # (leaves, bins * channels)
     gains: np.ndarray  # of each bin, as the bits of a float32
     leaves: np.ndarray
-    splits: np.ndarray  # (leaves, 3): the leaf, feature and bin above which each leaf was split off
+    splits: np.ndarray
     row_indices: np.ndarray  # scratch
 
 
@@ -53,7 +56,7 @@ def allocate_tree_buffers(leaf_count: int, bin_count: int, channel_count: int, r
         allocate_aligned_zeros(leaf_count, bin_count * channel_count),
         np.empty(bin_count, np.int32),
         np.zeros(leaf_count, LEAF_STATE),
-        np.empty((leaf_count, 3), np.int64),
+        np.zeros(leaf_count, SPLIT),
         np.empty(row_count, np.uint32),
     )
 
@@ -114,22 +117,37 @@ def _compute_gains(tree: TreeInput, histogram: np.ndarray, gains: np.ndarray) ->
         gains[index] = float_to_bits(gain if min(hessian, totals[0] - hessian) >= minimum else f32(0.0))
 
 
+@compile_inlined
+def _compute_steps(tree: TreeInput, histogram: np.ndarray, index: int, leaf: Any) -> tuple[float, float]:
+    """Return the bounded Newton steps below and above a split, for one output."""
+    last = 2 * (np.int64(tree.bin_offsets[1]) - 1)
+    hessian, gradient = histogram[2 * index], histogram[2 * index + 1]
+    below = gradient / (abs(hessian) + tree.l2_penalty)
+    above = (histogram[last + 1] - gradient) / (abs(histogram[last] - hessian) + tree.l2_penalty)
+    return min(max(below, leaf.low), leaf.high), min(max(above, leaf.low), leaf.high)
+
+
 @compile_strict
 def _find_split(tree: TreeInput, buffers: TreeBuffers, leaf: Any) -> None:
     gains, offsets = buffers.gains, tree.bin_offsets
     _compute_gains(tree, buffers.histograms[leaf.slot], gains)
-    leaf.gain, best_priority, best = 0.0, -1e20, 0
+    leaf.gain, best = 0.0, 0
     for k in range(len(tree.features)):
-        noise, bits = tree.gain_noise[leaf.node, k], np.int32(0)
-        if noise > -1e20:
+        if tree.is_candidate[leaf.node, k]:
+            sign, bits = tree.signs[tree.features[k]], np.int32(0)
+            for position in range(np.int64(offsets[k]), np.int64(offsets[k + 1]) * abs(sign)):
+                below, above = _compute_steps(tree, buffers.histograms[leaf.slot], position, leaf)
+                gains[position] *= sign * (above - below) > 0
             for index in range(offsets[k], offsets[k + 1]):
                 bits = max(bits, gains[index])
-            gain = np.int32(bits).view(f32)
-            if gain > 0 and gain + noise * tree.noise_scale > best_priority:
-                leaf.gain, best_priority, best = gain, gain + noise * tree.noise_scale, k
+            if np.int32(bits).view(f32) > leaf.gain:
+                leaf.gain, best = np.int32(bits).view(f32), k
     leaf.feature, leaf.bin = tree.features[best], 0
     while leaf.gain > 0 and gains[offsets[best] + u64(leaf.bin)] != float_to_bits(f32(leaf.gain)):
         leaf.bin += 1
+    if tree.signs[leaf.feature]:
+        below, above = _compute_steps(tree, buffers.histograms[leaf.slot], np.int64(offsets[best]) + leaf.bin, leaf)
+        leaf.middle = 0.5 * (below + above)
 
 
 @compile_strict
@@ -152,6 +170,7 @@ def grow_boosted_tree(tree: TreeInput, buffers: TreeBuffers, nodes: np.ndarray) 
     """Fill `nodes`, with bins as thresholds and leaf indices as values, and `buffers.splits`. Return the leaf count."""
     leaves, histograms, count = buffers.leaves, buffers.histograms, 1
     leaves[0].start, leaves[0].stop, leaves[0].node, leaves[0].slot = 0, len(tree.row_indices), 0, 0
+    leaves[0].low, leaves[0].high = -np.inf, np.inf
     _fill_histogram(tree, np.int64(0), len(tree.row_indices), histograms[0])
     _find_split(tree, buffers, leaves[0])
     while count < len(leaves):
@@ -160,11 +179,16 @@ def grow_boosted_tree(tree: TreeInput, buffers: TreeBuffers, nodes: np.ndarray) 
             if leaves[index].gain > leaves[best].gain:
                 best = index
         left, right = leaves[best], leaves[count]
-        if left.gain <= (tree.min_gain if count > 1 else 0.0):
+        if left.gain <= 0:
             break
         node, split = nodes[left.node], buffers.splits[count]
         node.feature, node.threshold, node.child = left.feature, left.bin, 2 * count - 1
-        split[0], split[1], split[2] = best, left.feature, left.bin
+        split.leaf, split.feature, split.bin = best, left.feature, left.bin
+        right.low, right.high = left.low, left.high
+        if tree.signs[left.feature] > 0:
+            left.high = right.low = left.middle
+        elif tree.signs[left.feature] < 0:
+            left.low = right.high = left.middle
         middle = _partition_indices(tree, left, buffers.row_indices)
         right.start, right.stop, right.node = middle, left.stop, 2 * count
         left.stop, left.node = middle, 2 * count - 1
@@ -181,20 +205,3 @@ def grow_boosted_tree(tree: TreeInput, buffers: TreeBuffers, nodes: np.ndarray) 
         node = nodes[leaves[index].node]
         node.threshold, node.child, node.value = np.inf, leaves[index].node, index
     return count
-
-
-@compile_strict
-def assign_leaves(bins_by_feature: np.ndarray, splits: np.ndarray, leaf_indices: np.ndarray) -> None:
-    """Find every row's leaf. Applying each split to all rows vectorises, and takes less time than a descent."""
-    for start in range(0, len(leaf_indices), _ASSIGNMENT_ROWS):
-        block = leaf_indices[start : start + _ASSIGNMENT_ROWS]
-        for row in range(len(block)):
-            block[row] = 0
-        for new in range(1, len(splits)):
-            old, bins, last_bin = (
-                np.uint8(splits[new, 0]),
-                bins_by_feature[splits[new, 1]][start:],
-                np.uint8(splits[new, 2]),
-            )
-            for row in range(len(block)):
-                block[row] = max(block[row], np.uint8(new if (block[row] == old) & (bins[row] > last_bin) else 0))

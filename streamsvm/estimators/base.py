@@ -1,10 +1,9 @@
 """The base estimator: fitting, streaming inference, persistence and inspection."""
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +11,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils import Tags
 
+from streamsvm._utils.logs import warn_caller
 from streamsvm.config import FitConfig
 from streamsvm.estimators.contributions import ContributionsMixin
 from streamsvm.estimators.docstrings import expand_docstring
@@ -22,10 +22,11 @@ from streamsvm.estimators.persistence import build_pickle_state, parse_pickle_st
 from streamsvm.io import Source
 from streamsvm.io.small_batch import SmallBatchConverter
 from streamsvm.model import inspection
-from streamsvm.model.fitted_model import Model, serialize_provenance
+from streamsvm.model.fitted_model import Model
 from streamsvm.model.links import ONE_CLASS_LOSS_NAME
-from streamsvm.model.predictor import Predictor
+from streamsvm.model.region_rules import describe_region_rule
 from streamsvm.model.storage import save_model
+from streamsvm.serving.methods import ModelMethods
 from streamsvm.serving.streaming import (
     InferenceFunction,
 )
@@ -44,7 +45,6 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
     """The base of the estimators."""
 
     _is_classification: ClassVar[bool]
-    _methods: ClassVar[tuple[str, ...]]
     categorical_features: Any
     executor: Any
     n_jobs: int | None
@@ -61,6 +61,7 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
+        refit: bool = False,
     ) -> Self:
         """Train the model.
 
@@ -75,11 +76,13 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
             validation fold, and at least two groups are required. The column remains a feature unless it is excluded.
         X_val : array-like, DataFrame, source or path, default=None
             At least 32 rows on which the hyperparameters, early stopping, the combination and the intervals are
-            selected. They are not trained on. A random sample of up to 65,536 rows and 2²⁰ values is used.
+            selected. A random sample of up to 65,536 rows and 2²¹ values serves for that.
         y_val : array-like or str, default=None
             The target of `X_val`. By default, its column that has the name of the target in `X`.
         sample_weight_val : array-like or str, default=None
             The weights of `X_val`. By default, its column that has the name of the weights in `X`, if any.
+        refit : bool, default=False
+            Whether the final base model and regions also train on `X_val`, after it has served for all selections.
 
         Returns
         -------
@@ -95,55 +98,75 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         >>> model.n_features_in_
         1
         """
-        from streamsvm.estimators.fit_inputs import (
-            apply_target_count,
-            attach_groups,
-            open_regression_source,
-            open_validation_source,
-        )
-        from streamsvm.training.fitting import fit_model  # deferred: prediction does not need the training code
+        return self._fit(X, y, sample_weight, groups, (X_val, y_val, sample_weight_val), refit)
+
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        groups: Any = None,
+        validation: tuple = (None,) * 3,
+        refit: bool = False,
+        classes: Any = None,
+    ) -> Self:
+        from streamsvm.estimators.fit_inputs import apply_target_count, attach_groups, open_validation_source
+        from streamsvm.training.pipeline import fit_model  # deferred: prediction does not need the training code
 
         parameters = self.get_params(deep=False)
-        config, resources = parse_fit_config(parameters, self._is_classification), parse_resources(parameters)
-        if self._is_classification:
-            unfiltered = validate_inputs(X, y, sample_weight, need_target=True)
-        else:
-            unfiltered = open_regression_source(X, y, sample_weight)
-            config = apply_target_count(config, unfiltered)
-        source = unfiltered.prepare_training(self.categorical_features)
+        config, resources = self._parse_config(parameters), parse_resources(parameters)
+        if refit and validation[0] is None:
+            raise ValueError("refit=True adds the rows of X_val to the final model, and X_val is None")
+        unfiltered = self._open_training_source(X, y, sample_weight)
+        config, source = (
+            apply_target_count(replace(config, refits=bool(refit)), unfiltered),
+            unfiltered.prepare_training(self.categorical_features),
+        )
         source = source if groups is None else attach_groups(source, unfiltered, groups)
         if self._is_classification and source.parts[0].targets[0].dtype.kind in "mM":
             raise ValueError(f"{source.name}: the target holds times. To use them as classes, convert them to strings.")
-        validation_source = open_validation_source(source, type(self).__name__, X_val, y_val, sample_weight_val)
-        self._finish_fit(fit_model(source, config, resources, validation_source), source, config)
-        return self
+        validation_source = open_validation_source(source, type(self).__name__, *validation)
+        return self._finish_fit(
+            fit_model(source, config, resources, validation_source, classes), config, config.loss.name
+        )
 
-    def _finish_fit(self, model: Model, source: Source, config: FitConfig) -> None:
-        self._set_model(replace(model, schema=replace(model.schema, missing_fractions=source.missing_fractions)))
-        if model.loss.name != config.loss.name:
-            message = (
+    def _parse_config(self, parameters: dict[str, Any]) -> FitConfig:
+        return parse_fit_config(parameters, self._is_classification)
+
+    def _open_training_source(self, X: Any, y: Any, sample_weight: Any, is_update: bool = False) -> Source:
+        from streamsvm.estimators.fit_inputs import open_regression_source  # deferred, as in _fit
+
+        if is_update:
+            return self._create_source(X, y, sample_weight, need_target=True)
+        if self._is_classification:
+            return validate_inputs(X, y, sample_weight, need_target=True)
+        return open_regression_source(X, y, sample_weight)
+
+    def _finish_fit(self, model: Model, config: FitConfig, previous_loss_name: str) -> Self:
+        self._set_model(model)
+        if model.loss.name not in (config.loss.name, previous_loss_name):
+            warn_caller(
                 f'The target has gross outliers or noise with no mean, so loss="auto" selected "{model.loss.name}". '
                 "Predictions do not estimate the mean, and their total may differ from the target's. "
                 'Set loss="squared_error" for the mean.'
             )
-            warnings.warn(message, UserWarning, stacklevel=3)
-        self._warn_about_convergence(config.tol)
+        self._warn_about_convergence(config.svm.tol)
+        return self
 
     def _warn_about_convergence(self, tol: float) -> None:
-        gaps = self._fitted_predictor.model.summaries["gap"]
+        gaps = self._fitted_predictor.model.regions.summaries["gap"]
         if n_unconverged := np.count_nonzero(~(gaps <= tol)):
             message = (
                 f"{n_unconverged} of {len(gaps)} regions stopped above tol={tol:g}, "
                 f'with gaps up to {gaps.max():.2g}. See regions_["gap"]. Use a smaller C or scale the features.'
             )
-            warnings.warn(message, ConvergenceWarning, skip_file_prefixes=(os.path.dirname(__file__),))
+            warn_caller(message, ConvergenceWarning)
 
     def _set_model(self, model: Model) -> None:
-        self._predictor, self._small_batch_converter = Predictor(model), SmallBatchConverter(model.schema)
+        self._methods, self._small_batch_converter = ModelMethods(model), SmallBatchConverter(model.schema)
         self.n_features_in_ = model.schema.input_schema.n_features
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.pop("_importances", None)
-        self.__dict__.pop("_explainer", None)
         if names := model.schema.input_schema.names:
             self.feature_names_in_ = np.array(names, dtype=object)
         if model.classes is not None:
@@ -169,7 +192,7 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         "squared_error", the pinball or expectile loss averaged over the levels, the mean deviance for a log link, and
         otherwise the mean absolute error. Several targets are averaged.
 
-        With `X_val`, it is the fitted model's loss on those rows. Otherwise it comes from folds that were held out
+        With `X_val`, it is the loss on those rows, before any `refit`. Otherwise it comes from folds that were held out
         of the regions and the base model. It is NaN if no rows were held out: with ``scaling=None`` and a fixed
         `kernel`, `C` and `gamma`, for a classifier with ``scaling=None`` or ``selection="penalty"``, for a one-class
         model, and for a model saved by streamsvm 0.1.
@@ -181,9 +204,9 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         return self._fitted_predictor.model.validation_score
 
     @property
-    def _fitted_predictor(self) -> Predictor:
+    def _fitted_methods(self) -> ModelMethods:
         try:
-            return self._predictor
+            return self._methods
         except AttributeError:
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet: call fit, or use load") from None
 
@@ -197,15 +220,14 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
     def _iter_labelled_batches(
         self, X: Any, y: Any, sample_weight: Any, infer: InferenceFunction
     ) -> Iterator[LabelledBatch]:
-        from streamsvm.preprocessing.data_profile import check_target  # deferred, as in fit
-        from streamsvm.preprocessing.row_encoder import get_target_values
+        from streamsvm.preprocessing.target_checks import check_targets  # deferred, as in _fit
 
         if self._fitted_predictor.model.loss.name == ONE_CLASS_LOSS_NAME:
             raise ValueError("A one-class model has no target to evaluate; use score_samples or decision_function")
         source, start = self._create_source(X, y, sample_weight, need_target=True).drop_unlabelled_rows(), 0
         for chunk, block in self._iter_inferences(source, infer):
-            check_target(source, start, chunk, self._is_classification)
-            y = get_target_values(chunk)
+            check_targets(source, start, chunk, self._is_classification)
+            y = chunk.targets if source.target_names else chunk.targets[:, 0]
             truth = y if source.target_levels is None else source.target_levels[y]
             if self._is_classification and (truth.dtype.kind == "U") != (self.classes_.dtype.kind == "U"):
                 expected, actual = self.classes_[0].item(), truth[0].item()
@@ -223,7 +245,7 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         self,
         X: Any,
         path: str | os.PathLike,
-        method: str = "predict",
+        method: str | Sequence[str] = "predict",
         keep: Sequence[str | int] | str | None = None,
         *,
         coverage: float = 0.9,
@@ -237,8 +259,9 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         $X
         path : path
             The output file: ``.h5``, ``.nc``, ``.zarr``, ``.parquet`` or ``.csv``.
-        method : str, default="predict"
-            "predict", "predict_contributions" or, for a classifier, "decision_function" or "predict_proba".
+        method : str or list of str, default="predict"
+            The name of a prediction method, or "predict_std" for a regressor's standard deviations. A list writes a
+            column for each, under the method's name.
         keep : str, list of str or int, or None, default=None
             The input columns to copy to the output.
         coverage : float, default=0.9
@@ -253,15 +276,13 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         ...         file["prediction"].shape
         (100,)
         """
-        if method not in self._methods:
-            raise ValueError(f"method must be one of {list(self._methods)}; got {method!r}")
         self._write_predictions(X, path, method, keep, coverage)
 
     @expand_docstring
     def save(self, path: str | os.PathLike) -> None:
         """Write the model atomically to one file, which `streamsvm.load` opens.
 
-        The file contains training rows.
+        Support vectors are training rows, so the file contains some unless the base model predicts alone.
 
         Parameters
         ----------
@@ -295,9 +316,7 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         >>> model.apply([[0.5]]).tolist()
         [0]
         """
-        return self._run_inference(
-            X, lambda points: inspection.find_owner_regions(self._fitted_predictor.model, points)
-        )
+        return self._run_inference(X, partial(inspection.find_owner_regions, self._fitted_predictor))
 
     @expand_docstring
     def region_weights(self, X: Any) -> Any:
@@ -316,7 +335,8 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         >>> model.region_weights([[0.5]]).toarray().tolist()
         [[1.0]]
         """
-        return inspection.build_weight_matrix(self._fitted_predictor, self._run_inference(X, lambda points: points))
+        predictor = self._fitted_predictor
+        return inspection.build_weight_matrix(predictor, self._run_inference(X, predictor.encode_rows))
 
     @expand_docstring
     def describe_region(self, region: int) -> str:
@@ -339,7 +359,7 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         >>> model.describe_region(0)
         'everywhere'
         """
-        return inspection.describe_region_rule(self._fitted_predictor.model, region)
+        return describe_region_rule(self._fitted_predictor.model, region)
 
     @property
     @expand_docstring
@@ -348,12 +368,12 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
 
         - n_owned, n_rows: the distinct rows that it owns, and those plus its overlap rows.
         - n_support: its support vector count.
-        - n_features: the coordinates that it uses. A feature with categories or missing values has several.
+        - n_features: the dimensions of its kernel.
         - kernel: its kernel, or "constant" where one value is exact.
         - C, gamma: as solved, on the region's own scale of features and target.
         - epsilon: in the target's units.
         - gap: the relative duality gap reached.
-        - validation_loss: the mean loss on its held-out rows. NaN if it had none, as is usual in large fits.
+        - validation_loss: the mean loss on its held-out rows. NaN unless it selected from the user's lists.
         - weight: the sum of its rows' weights.
         - target_scale: the divisor of the target.
         - slope: the calibration factor from raw scores to log odds, for scores near 0.
@@ -370,10 +390,10 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
     @property
     @expand_docstring
     def feature_importances_(self) -> np.ndarray:
-        """The mean change in prediction when each feature is permuted, normalised to sum to 1.
+        """The root-mean-square change in prediction when each feature is drawn anew, normalised to sum to 1.
 
-        It is computed on first use, on up to 256 training rows. For wide sparse data, each projected coordinate is
-        permuted, and its importance is divided among the columns in proportion to the spreads of their terms.
+        It is computed on first use, on up to 256 rows. For wide sparse data, the importance of each projected
+        coordinate is divided among the columns in proportion to the spreads of their terms.
 
         $regressor_example
         >>> model.feature_importances_.tolist()
@@ -398,13 +418,13 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         >>> model.provenance_["n_rows"]
         100
         """
-        provenance = serialize_provenance(self._fitted_predictor.model.provenance)
+        provenance = asdict(self._fitted_predictor.model.provenance)
         return provenance | {
             "parameters": {name: deserialize_parameter(value) for name, value in provenance["parameters"].items()}
         }
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_predictor")
+        return hasattr(self, "_methods")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -421,7 +441,7 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         return estimator
 
     def __getstate__(self) -> dict[str, Any]:
-        model = self._predictor.model if self.__sklearn_is_fitted__() else None
+        model = self._methods.model if self.__sklearn_is_fitted__() else None
         return build_pickle_state(super().__getstate__(), model)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

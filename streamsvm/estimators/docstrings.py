@@ -31,27 +31,33 @@ y : array-like of shape (n_rows,) or (n_rows, n_targets), str or list of str, de
     the model was trained on. Class labels are text, Booleans or integers. `StreamSVR` with the squared error
     takes up to 256 targets, as a matrix, a frame or a list of column names.
 sample_weight : array-like of shape (n_rows,) or str, default=None
-    Non-negative row weights, or the name of their column. Rows of weight 0 are excluded.""",
+    Row weights, or the name of their column. Rows of weight 0 are excluded. Only `StreamSVC` takes negative ones.""",
     "parameters": """\
 effort : {"fast", "balanced", "best"}, default="balanced"
     Trades time against error, by bounding the work of training the encoder, the search and the base model.
 base_model : "auto" or None, default="auto"
-    "auto" fits boosted trees and a linear term to all the data, and combines them with the regions as far as
-    held-out rows support that. None gives the purely local model, as does any `scaling` but "learned".
+    "auto" fits boosted trees and a linear term, which the regions correct. None gives the purely local model, as do
+    the kernels "linear" and "poly", ``selection="penalty"`` and any `scaling` but "learned".
 kernel : str or list of str, default="auto"
     A kernel, or a list to select from. With r = ‖x − z‖₂:
 
+    - "hyperbolic": exp(c − √(γ²r² + c²)), whose trained c moves it from "matern12" to "rbf". "auto" starts here.
     - "rbf": exp(−γr²)
     - "laplacian": exp(−γ‖x − z‖₁)
     - "matern12": exp(−γr)
     - "matern32": (1 + √3γr)·exp(−√3γr)
     - "linear": x·z
-    - "poly": (γ x·z + 1)³
+    - "poly": (γ x·z + coef0) to the power `degree`
 C : "auto", float or list of float, default="auto"
     The weight of the loss in ``½‖f‖² + C·Σ wᵢ·Lᵢ``. A number fixes it, and a list is searched.
 gamma : "auto", "scale", float or list of float, default="auto"
     The kernel's γ, on the scaled features. A number fixes it, and a list is searched. "scale" fixes it at
-    ``1 / (n_features * X.var())`` of the scaled features.
+    ``1 / (n_features * X.var())`` of the scaled features. With ``scaling="learned"``, a given γ is relative to
+    coordinates that have a total variance of 1 in each region.
+degree : int, default=3
+    The degree of "poly", from 1 to 32.
+coef0 : float, default=1.0
+    The constant of "poly", which is 0 or more.
 scaling : {"learned", "standard", None}, default="learned"
     "learned" trains a monotone warp of each feature and a metric. "standard" scales each to unit variance. None
     uses features and target as given, with no offset or calibration, so one region is exactly the minimiser above.
@@ -70,11 +76,20 @@ blend : {"smooth", "average"}, default="smooth"
     Whether the weights of overlapping regions decay smoothly or are equal.
 n_partitions : int, default=1
     The number of randomised partitions to average, up to 64. Time and model size grow in proportion.
+monotonic_cst : list, dict or None, default=None
+    1 or -1 for each feature with which the prediction must never fall or never rise, and 0 for others. A dict takes
+    names or positions. For two classes it constrains the probability of ``classes_[1]``. Such a feature enters only
+    the base model.
 $run_parameters""",
     "run_parameters": """\
 categorical_features : "from_dtype", None or list, default="from_dtype"
     The numeric features that are categorical: those with a categorical dtype, none, or a list of names, indices
     or Booleans.
+periodic_features : dict or None, default=None
+    The period of each feature that is an angle or a cycle, by name or position: ``{"hour": 24}``.
+coordinates : "auto", None or a pair, default="auto"
+    The longitude and the latitude in degrees, whose distances are then measured on the sphere. With
+    ``scaling="learned"``, "auto" takes the features that have their CF units.
 tol : float, default=0.001
     The relative duality gap that each region's solution must reach. `fit` warns if one does not.
 memory_budget : int, str or None, default=None
@@ -100,7 +115,7 @@ n_features_in_ : int
 feature_names_in_ : ndarray of shape (n_features_in_,)
     The feature names, if the training data has them.
 feature_importances_ : ndarray of shape (n_features_in_,)
-    The mean change in prediction when each feature is permuted, normalised to sum to 1.
+    The change in prediction when each feature is drawn anew, normalised to sum to 1.
 provenance_ : dict
     The training data's hash and size, the parameters and the version of streamsvm.
 regions_ : structured ndarray of shape (n_regions,)

@@ -68,7 +68,7 @@ def apply_target_count(config: FitConfig, source: Source) -> FitConfig:
             f'Several targets require loss="squared_error"; got loss="{config.loss.name}" '
             f"and {count} targets. Fit a model for each, for example with scikit-learn's MultiOutputRegressor."
         )
-    return replace(config, levels=config.levels * count, target_count=count, selects_loss=False)
+    return replace(config, levels=config.levels * count, selects_loss=False)
 
 
 def attach_groups(source: Source, unfiltered: Source, groups: Any) -> Source:

@@ -1,24 +1,17 @@
 """StreamOneClassSVM."""
 
 import os
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import OutlierMixin
 
-from streamsvm._utils.weighted_statistics import compute_weighted_quantiles
 from streamsvm.config import FitConfig
 from streamsvm.estimators.base import StreamSVM
 from streamsvm.estimators.docstrings import expand_docstring
 from streamsvm.estimators.fit_inputs import open_unlabelled_source
-from streamsvm.estimators.parameters import parse_one_class_config, parse_resources, store_parameters
+from streamsvm.estimators.parameters import parse_one_class_config, store_parameters
 from streamsvm.io import Source
-from streamsvm.model.fitted_model import Model
-from streamsvm.model.predictor import Predictor
-from streamsvm.serving.streaming import compute_block_row_count, infer_in_threads
-
-_MAX_OFFSET_ROWS = 1 << 15
 
 
 @expand_docstring
@@ -56,7 +49,6 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
     """
 
     _is_classification = False
-    _methods = ("predict", "predict_contributions", "decision_function", "score_samples")
 
     def __init__(
         self,
@@ -68,6 +60,8 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
         region_size: int | str = "auto",
         overlap: float | str = "auto",
         categorical_features: Any = "from_dtype",
+        periodic_features: Any = None,
+        coordinates: Any = "auto",
         tol: float = 1e-3,
         memory_budget: int | str | None = None,
         n_jobs: int | None = None,
@@ -99,22 +93,13 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
         >>> model.n_features_in_
         2
         """
-        from streamsvm.training.fitting import fit_model  # deferred: prediction does not need the training code
-
-        parameters = self.get_params(deep=False)
-        config, resources = parse_one_class_config(parameters), parse_resources(parameters)
-        source = open_unlabelled_source(X, y, sample_weight).prepare_training(self.categorical_features)
-        model = fit_model(source, config, resources)
-        offset = _compute_score_quantile(model, source, config.levels[0], resources.n_jobs)
-        combination = model.combination._replace(intercepts=np.array([-offset]))
-        self._finish_fit(replace(model, combination=combination, minimum=None), source, config)
-        return self
+        return self._fit(X, y, sample_weight)
 
     def _parse_config(self, parameters: dict[str, Any]) -> FitConfig:
         return parse_one_class_config(parameters)
 
-    def _create_update_source(self, X: Any, y: Any, sample_weight: Any) -> Source:
-        return open_unlabelled_source(X, y, sample_weight, self._describe_inputs())
+    def _open_training_source(self, X: Any, y: Any, sample_weight: Any, is_update: bool = False) -> Source:
+        return open_unlabelled_source(X, y, sample_weight, self._describe_inputs() if is_update else None)
 
     @property
     @expand_docstring
@@ -144,7 +129,7 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
         >>> model.predict([[0, 0], [5, 5]]).tolist()
         [1, -1]
         """
-        return self._run_inference(X, self._predict)
+        return self._run_method(X, "predict")
 
     @expand_docstring
     def decision_function(self, X: Any) -> np.ndarray:
@@ -163,7 +148,7 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
         >>> (model.decision_function([[0, 0], [5, 5]]) < 0).tolist()
         [False, True]
         """
-        return self._run_inference(X, self._decision_function)
+        return self._run_method(X, "decision_function")
 
     @expand_docstring
     def score_samples(self, X: Any) -> np.ndarray:
@@ -182,18 +167,4 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
         >>> model.score_samples([[50, 50]]).round(2).tolist()
         [0.0]
         """
-        return self._run_inference(X, self._score_samples)
-
-
-def _compute_score_quantile(model: Model, source: Source, level: float, thread_count: int) -> float:
-    """Return the weighted quantile of the scores of a sample of the rows that does not depend on the chunking."""
-    predictor, rng, parts = Predictor(model), np.random.default_rng(0), []
-    for X, _, weights, _ in source.iter_blocks(compute_block_row_count(model)):
-        weights = np.ones(len(X)) if weights is None else weights
-        is_sampled = (rng.random(len(X)) * model.provenance.n_rows < _MAX_OFFSET_ROWS) & (weights > 0)
-        points, _ = model.encoder.encode(X[is_sampled])
-        parts.append(
-            (infer_in_threads(predictor.compute_region_scores, points, thread_count)[:, 0], weights[is_sampled])
-        )
-    scores, weights = np.hstack(parts)
-    return float(compute_weighted_quantiles(scores, weights, np.array([level]))[0])
+        return self._run_method(X, "score_samples")

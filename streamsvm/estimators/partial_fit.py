@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from streamsvm.config import FitConfig
+import numpy as np
+
 from streamsvm.estimators.docstrings import expand_docstring
-from streamsvm.estimators.parameters import deserialize_parameter, parse_fit_config, parse_resources
-from streamsvm.io import Source
+from streamsvm.estimators.parameters import deserialize_parameter, parse_resources, serialize_parameter
 
 
 class _WorkDirectoryMethod:
@@ -27,18 +27,25 @@ class _WorkDirectoryMethod:
 class PartialFitMixin:
     @_WorkDirectoryMethod
     @expand_docstring
-    def partial_fit(self: Any, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Add rows: retrain the regions that own or borrow them, and split those that outgrow `region_size`.
+    def partial_fit(
+        self: Any, X: Any, y: Any = None, sample_weight: Any = None, *, classes: Any = None, groups: Any = None
+    ) -> Any:
+        """Add rows, and give a model as good as a fit on all rows so far.
+
+        The new rows first test the model. If it still serves and they are few, only the regions that own or borrow
+        them are retrained. Otherwise all stages run again on all rows.
 
         The method exists only if `work_dir` is set, as the earlier rows are stored there. On an unfitted estimator it
-        calls `fit`. The encoder is not fitted again. Nor are the base model, hyperparameters, calibration and
-        intervals, unless there is a base model and it outweighs the regions or the rows grow by over 10%: then those
-        and all regions are. After an error or a crash the model is unchanged, and the same call resumes.
+        calls `fit`. After an error or a crash the model is unchanged, and the same call resumes.
 
         Parameters
         ----------
         $X
         $y
+        classes : array-like, default=None
+            A classifier's labels, including those that only later calls will bring. The first call fixes them.
+        groups : array-like of shape (n_rows,), str or int, default=None
+            As in `fit`. A row that was given no group is a group of its own.
 
         Returns
         -------
@@ -53,8 +60,7 @@ class PartialFitMixin:
         Warns
         -----
         UserWarning
-            If the model already holds exactly these rows, which are then not added, or if the parts that are not
-            fitted again limit their effect, as for a new category.
+            If the model already holds exactly these rows, which are then not added.
 
         Examples
         --------
@@ -68,29 +74,30 @@ class PartialFitMixin:
         >>> model.predict([[2.5]]).round(1).tolist()
         [0.6]
         """
-        from streamsvm.estimators.fit_inputs import apply_target_count
-        from streamsvm.training.refit import update_model  # deferred: prediction does not need the training code
+        from streamsvm.estimators.fit_inputs import apply_target_count, attach_groups
+        from streamsvm.training.pipeline import update_model  # deferred: prediction does not need the training code
 
+        if classes is not None:
+            if not self._is_classification:
+                raise ValueError(f"classes applies only to StreamSVC; got {classes!r}")
+            classes = np.unique(np.asarray(classes).tolist())
         if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight)
+            return self._fit(X, y, sample_weight, groups, classes=classes)
+        if classes is not None and classes.tolist() != self.classes_.tolist():
+            raise ValueError(f"classes={classes.tolist()} differs from the model's classes, {self.classes_.tolist()}")
         model, parameters = self._fitted_predictor.model, self.get_params(deep=False)
-        fitted_parameters = model.provenance.parameters
-        config = self._parse_config(parameters | {"random_state": fitted_parameters.get("random_state", 0)})
-        for name, value in fitted_parameters.items():
-            if config.parameters[name] != value:
+        fitted_parameters = {name: serialize_parameter(value) for name, value in type(self)().get_params().items()}
+        fitted_parameters |= model.provenance.parameters  # which lack any that are newer than the model
+        config = self._parse_config(parameters | {"random_state": fitted_parameters["random_state"]})
+        for name, value in config.parameters.items():
+            if fitted_parameters[name] != value:
                 raise ValueError(
-                    f"{name}={parameters[name]!r}, but the model was fitted with {deserialize_parameter(value)!r}. "
+                    f"{name}={parameters[name]!r}, but the model was fitted with "
+                    f"{deserialize_parameter(fitted_parameters[name])!r}. "
                     "partial_fit cannot change a parameter: restore it, or call fit on all rows."
                 )
-        source = self._create_update_source(X, y, sample_weight)
+        unfiltered = self._open_training_source(X, y, sample_weight, is_update=True)
+        source = unfiltered.drop_unlabelled_rows()
+        source = (source if groups is None else attach_groups(source, unfiltered, groups)).extend_categories()
         updated = update_model(model, source, apply_target_count(config, source), parse_resources(parameters))
-        if updated is not model:
-            self._set_model(updated)
-            self._warn_about_convergence(config.tol)
-        return self
-
-    def _parse_config(self: Any, parameters: dict[str, Any]) -> FitConfig:
-        return parse_fit_config(parameters, self._is_classification)
-
-    def _create_update_source(self: Any, X: Any, y: Any, sample_weight: Any) -> Source:
-        return self._create_source(X, y, sample_weight, need_target=True).drop_unlabelled_rows()
+        return self if updated is model else self._finish_fit(updated, config, model.loss.name)

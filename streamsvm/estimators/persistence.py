@@ -4,17 +4,17 @@ import inspect
 from typing import Any
 
 from streamsvm.estimators.pickle_migration import migrate_state, register_legacy_modules
-from streamsvm.model.fitted_model import Model, deserialize_model, serialize_model
+from streamsvm.model.fitted_model import Model
 from streamsvm.model.model_file import decode_model_file, encode_model_file
+from streamsvm.model.serialization import deserialize_model, serialize_model
 from streamsvm.model.storage import report_invalid_model
 
 _MODEL_KEY = "model_file"
 _PICKLE_NAME = "The pickled model"
 _DERIVED_ATTRIBUTES = (
-    "_predictor",
+    "_methods",
     "_small_batch_converter",
     "_importances",
-    "_explainer",
     "classes_",
     "feature_names_in_",
     "n_features_in_",

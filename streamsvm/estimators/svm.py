@@ -1,7 +1,6 @@
 """StreamSVC, StreamSVR and load."""
 
 import os
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +49,6 @@ class StreamSVC(ClassifierMixin, StreamSVM):
     """
 
     _is_classification = True
-    _methods = ("predict", "predict_contributions", "decision_function", "predict_proba")
 
     def __init__(
         self,
@@ -61,6 +59,8 @@ class StreamSVC(ClassifierMixin, StreamSVM):
         kernel: Any = "auto",
         C: Any = "auto",
         gamma: Any = "auto",
+        degree: int = 3,
+        coef0: float = 1.0,
         scaling: str | None = "learned",
         selection: str = "validation",
         regions: Any = "tree",
@@ -68,8 +68,11 @@ class StreamSVC(ClassifierMixin, StreamSVM):
         overlap: float | str = "auto",
         blend: str = "smooth",
         n_partitions: int = 1,
+        monotonic_cst: Any = None,
         class_weight: Any = None,
         categorical_features: Any = "from_dtype",
+        periodic_features: Any = None,
+        coordinates: Any = "auto",
         tol: float = 1e-3,
         memory_budget: int | str | None = None,
         n_jobs: int | None = None,
@@ -97,7 +100,7 @@ class StreamSVC(ClassifierMixin, StreamSVM):
         >>> model.predict([[-0.5], [0.5]]).tolist()
         ['low', 'high']
         """
-        return self._run_inference(X, self._predict)
+        return self._run_method(X, "predict")
 
     @expand_docstring
     def decision_function(self, X: Any) -> np.ndarray:
@@ -116,7 +119,7 @@ class StreamSVC(ClassifierMixin, StreamSVM):
         >>> (model.decision_function([[-0.5], [0.5]]) > 0).tolist()
         [True, False]
         """
-        return self._run_inference(X, self._decision_function)
+        return self._run_method(X, "decision_function")
 
     @expand_docstring
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -137,7 +140,26 @@ class StreamSVC(ClassifierMixin, StreamSVM):
         >>> model.predict_proba([[0.5]]).round().tolist()
         [[1.0, 0.0]]
         """
-        return self._run_inference(X, self._predict_proba)
+        return self._run_method(X, "predict_proba")
+
+    @expand_docstring
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Return the logarithms of the class probabilities. They stay finite where a probability underflows.
+
+        Parameters
+        ----------
+        $X
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes)
+            Values in the order of `classes_`.
+
+        $classifier_example
+        >>> np.exp(model.predict_log_proba([[0.5]])).round().tolist()
+        [[1.0, 0.0]]
+        """
+        return self._run_method(X, "predict_log_proba")
 
     @expand_docstring
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -158,7 +180,9 @@ class StreamSVC(ClassifierMixin, StreamSVM):
         1.0
         """
         accuracy = RunningMoments()
-        for _, truth, predicted, weights in self._iter_labelled_batches(X, y, sample_weight, self._predict):
+        for _, truth, predicted, weights in self._iter_labelled_batches(
+            X, y, sample_weight, self._fitted_methods.predict
+        ):
             accuracy.add(truth == predicted, weights)
         return accuracy.mean
 
@@ -212,7 +236,9 @@ class StreamSVC(ClassifierMixin, StreamSVM):
         if self._fitted_predictor.model.n_outputs != 1:
             raise ValueError(f"False-positive rates need two classes, and this model has {len(self.classes_)}")
         roc = RunningRoc()
-        for _, truth, scores, weights in self._iter_labelled_batches(X, y, sample_weight, self._decision_function):
+        for _, truth, scores, weights in self._iter_labelled_batches(
+            X, y, sample_weight, self._fitted_methods.decision_function
+        ):
             check_known_labels(truth, self.classes_)
             roc.add(scores, truth == self.classes_[1], weights)
         return roc
@@ -253,7 +279,6 @@ class StreamSVR(RegressorMixin, StreamSVM):
     """
 
     _is_classification = False
-    _methods = ("predict", "predict_contributions", "predict_interval")
 
     def __init__(
         self,
@@ -267,6 +292,8 @@ class StreamSVR(RegressorMixin, StreamSVM):
         kernel: Any = "auto",
         C: Any = "auto",
         gamma: Any = "auto",
+        degree: int = 3,
+        coef0: float = 1.0,
         scaling: str | None = "learned",
         selection: str = "validation",
         regions: Any = "tree",
@@ -274,7 +301,10 @@ class StreamSVR(RegressorMixin, StreamSVM):
         overlap: float | str = "auto",
         blend: str = "smooth",
         n_partitions: int = 1,
+        monotonic_cst: Any = None,
         categorical_features: Any = "from_dtype",
+        periodic_features: Any = None,
+        coordinates: Any = "auto",
         tol: float = 1e-3,
         memory_budget: int | str | None = None,
         n_jobs: int | None = None,
@@ -286,8 +316,36 @@ class StreamSVR(RegressorMixin, StreamSVM):
         store_parameters(self, locals())
 
     @expand_docstring
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict the target of each row. This method is thread-safe.
+
+        Parameters
+        ----------
+        $X
+        return_std : bool, default=False
+            Whether to also return the standard deviation of a new target around the prediction. It includes the
+            noise, grows away from the training rows, and requires what `predict_interval` does.
+
+        Returns
+        -------
+        y : ndarray of shape (n_rows,), (n_rows, n_levels) or (n_rows, n_targets)
+            If `quantile` is a list, a column for each level. The columns never cross.
+        std : ndarray of shape (n_rows,) or (n_rows, n_targets)
+            Only with `return_std`. About 68% of new targets lie within this distance of their prediction.
+
+        $regressor_example
+        >>> model.predict([[-0.5], [0.5]]).round(1).tolist()
+        [-1.0, 1.0]
+        """
+        return self._predict_values(X, return_std)
+
+    @expand_docstring
+    def predict_gradient(self, X: Any) -> np.ndarray:
+        """Return the analytic derivative of `predict` by each feature, in their own units. This method is thread-safe.
+
+        The base model's trees are piecewise constant and contribute 0, so on noisy data the slope is understated:
+        fit with ``base_model=None`` for gradients there. A category or a missing value has a derivative of 0, and a
+        time is differentiated by seconds.
 
         Parameters
         ----------
@@ -295,14 +353,14 @@ class StreamSVR(RegressorMixin, StreamSVM):
 
         Returns
         -------
-        ndarray of shape (n_rows,), (n_rows, n_levels) or (n_rows, n_targets)
-            If `quantile` is a list, a column for each level. The columns never cross.
+        ndarray of shape (n_rows, n_features) or (n_rows, n_outputs, n_features)
+            The derivatives.
 
         $regressor_example
-        >>> model.predict([[-0.5], [0.5]]).round(1).tolist()
-        [-1.0, 1.0]
+        >>> model.predict_gradient([[0.5]]).round(1).tolist()
+        [[2.0]]
         """
-        return self._run_inference(X, self._predict)
+        return self._run_method(X, "predict_gradient")
 
     @expand_docstring
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
@@ -319,7 +377,7 @@ class StreamSVR(RegressorMixin, StreamSVM):
 
         Returns
         -------
-        ndarray of shape (n_rows, 2)
+        ndarray of shape (n_rows, 2) or (n_rows, n_targets, 2)
             The lower and upper bounds.
 
         Raises
@@ -327,13 +385,12 @@ class StreamSVR(RegressorMixin, StreamSVM):
         ValueError
             If the model has fewer than ``2 / (1 - coverage) - 1`` held-out residuals. It has none if it was fitted
             with ``scaling=None`` and a fixed `kernel`, `C` and `gamma`, or saved by streamsvm 0.1.
-            It has none for several targets either.
 
         $regressor_example
         >>> model.predict_interval([[0.5]]).round(1).tolist()
         [[1.0, 1.0]]
         """
-        return self._run_inference(X, partial(self._predict_interval, coverage=coverage), "predict_interval")
+        return self._run_method(X, "predict_interval", coverage)
 
     @expand_docstring
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:

@@ -8,18 +8,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import loky
-import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from streamsvm._utils.rows import hash_features
 from streamsvm._utils.threads import CancellableThreadPool
-from streamsvm.svm.gram import KernelCache
-
-_thread_state = threading.local()
 
 
 @cache
@@ -52,21 +46,6 @@ class _SingleBlasThreadLimit:
 single_blas_thread = _SingleBlasThreadLimit()
 
 
-def get_thread_kernel_cache(n_bytes: int) -> KernelCache:
-    if getattr(_thread_state, "n_bytes", None) != n_bytes:
-        _thread_state.n_bytes, _thread_state.kernel_cache = n_bytes, KernelCache(n_bytes)
-    return _thread_state.kernel_cache
-
-
-@contextmanager
-def scope_kernel_cache() -> Iterator[None]:
-    """Free this thread's kernel cache when the block exits."""
-    try:
-        yield
-    finally:
-        vars(_thread_state).clear()
-
-
 class _InlineExecutor(Executor):
     def submit(self, function: Callable, /, *arguments: Any) -> Future:  # type: ignore[override]
         future: Future = Future()
@@ -79,10 +58,10 @@ def open_thread_pool(count: int) -> AbstractContextManager[Executor]:
 
 
 @contextmanager
-def open_process_pool(count: int) -> Iterator[Executor]:
+def open_process_pool(count: int, initializer: Callable[[], None] | None) -> Iterator[Executor]:
     """Unlike the standard library's, loky's workers do not run the user's script again."""
     pool = loky.ProcessPoolExecutor(
-        count, initializer=_initialize_worker, initargs=(os.getpid(),), env={"OPENBLAS_NUM_THREADS": "1"}
+        count, initializer=_initialize_worker, initargs=(os.getpid(), initializer), env={"OPENBLAS_NUM_THREADS": "1"}
     )
     try:
         pool.submit(int)  # starts the processes
@@ -91,7 +70,7 @@ def open_process_pool(count: int) -> Iterator[Executor]:
         pool.shutdown(kill_workers=True)
 
 
-def _initialize_worker(parent_pid: int) -> None:
+def _initialize_worker(parent_pid: int, initializer: Callable[[], None] | None) -> None:
     def exit_with_parent() -> None:
         while os.getppid() == parent_pid:
             time.sleep(0.2)
@@ -99,9 +78,8 @@ def _initialize_worker(parent_pid: int) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to every process, and the parent acts on it
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    hash_features(np.zeros((1, 1), np.float32))  # starts numba
-    import_module("streamsvm.training.partition_tasks")
-    import_module("streamsvm.training.worker")
+    if initializer:
+        initializer()
 
 
 @contextmanager

@@ -1,32 +1,41 @@
-"""A pass over a source, in row ranges whose bounds depend on its shape alone."""
+"""The one pass over a source, in row ranges whose bounds depend on its rows alone."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from streamsvm._utils.progress import create_progress_bar
 from streamsvm._utils.threads import raise_if_cancelled
+from streamsvm.execution.backend import Backend, get_file_signatures, run_job_in_threads
 from streamsvm.execution.messages import resolve_shared_value
 from streamsvm.execution.task_queue import Job
-from streamsvm.execution.task_runner import TaskRunner, run_job_in_threads
 from streamsvm.io import Chunk, Source
 
 CHUNK_BYTES = 8 << 20
+_SPARSE_ROW_VALUES = 64  # that a sparse row counts for beside its non-zeros, as its projection is dense
 _MAX_CHUNKS_PER_TASK = 32
 _TASKS_PER_WORKER = 6
 
 type ChunkFunction = Callable[[int, Chunk], Any]  # takes the chunk's first row, and the chunk
 
 
-def compute_chunk_row_count(n_columns: int) -> int:
-    return max(1, CHUNK_BYTES // (4 * (n_columns + 4)))
+def compute_chunk_row_count(source: Source) -> int:
+    return max(1, CHUNK_BYTES // (4 * (source.n_features + len(source.target_names) + 4)))
 
 
-def count_input_columns(source: Source) -> int:
-    """Return the features plus a multi-output target's columns, which together decide the size of a chunk."""
-    return source.n_features + len(source.target_names)
+def concatenate_chunks(chunks: list[Chunk]) -> Chunk:
+    if len(chunks) == 1:
+        return chunks[0]
+    features, *others = zip(*chunks, strict=True)
+    if isinstance(features[0], np.ndarray):
+        joined = np.concatenate(features)
+    else:
+        from scipy.sparse import vstack  # deferred: workers on dense rows have no use for SciPy
+
+        joined = vstack(features, "csr")
+    return Chunk._make([joined, *(None if arrays[0] is None else np.concatenate(arrays) for arrays in others)])
 
 
 def iter_exact_chunks(source: Source, first_rows: range) -> Iterator[tuple[int, Chunk]]:
@@ -38,66 +47,70 @@ def iter_exact_chunks(source: Source, first_rows: range) -> Iterator[tuple[int, 
         while row_count < size:
             pieces.append(next(blocks))
             row_count += pieces[-1].row_count
-        joined = pieces[0] if len(pieces) == 1 else Chunk(*map(_concatenate_arrays, zip(*pieces, strict=True)))
-        row_count -= size
+        joined, row_count = concatenate_chunks(pieces), row_count - size
         pieces = [joined.select_rows(slice(size, None))] if row_count else []
         yield first_row, joined.select_rows(slice(size))
 
 
-def _concatenate_arrays(arrays: tuple) -> Any:
-    return None if arrays[0] is None else np.concatenate(arrays)
+def _iter_sparse_chunks(source: Source) -> Iterator[tuple[int, Chunk]]:
+    """Yield the longest chunks of at most `CHUNK_BYTES`, however the source is divided into blocks."""
+    pending, first_row = list[Chunk](), 0
+    for block in source.iter_sparse_blocks(source.n_rows):
+        pending = [joined := concatenate_chunks([*pending, block])]
+        sizes, start = joined.features.indptr + _SPARSE_ROW_VALUES * np.arange(joined.row_count + 1), 0
+        while (stop := int(sizes.searchsorted(sizes[start] + CHUNK_BYTES // 12))) < joined.row_count:
+            yield first_row, joined.select_rows(slice(start, stop))
+            first_row, start, pending = first_row + stop - start, stop, [joined.select_rows(slice(stop, None))]
+    yield first_row, pending[0]
 
 
 def _process_range(shared: Any, first_rows: range) -> list:
     source, function = resolve_shared_value(shared)
-    return [function(*item) for item in iter_exact_chunks(source, first_rows)]
+    return [result for item in iter_exact_chunks(source, first_rows) for result in _process_chunk(function, *item)]
 
 
-class SourceReader(NamedTuple):
-    """Workers read the source themselves where they can. Otherwise this thread reads it, for `thread_count` threads."""
+def _process_chunk(function: ChunkFunction, first_row: int, chunk: Chunk) -> list:
+    return [(first_row, chunk.row_count, function(first_row, chunk))]
 
-    source: Source
-    runner: TaskRunner | None
-    thread_count: int
-    verbose: Any
 
-    @property
-    def first_rows(self) -> range:
-        return range(0, self.source.n_rows, compute_chunk_row_count(count_input_columns(self.source)))
+def map_source_chunks(
+    source: Source, function: ChunkFunction, backend: Backend, thread_count: int, verbose: Any, is_sparse: bool = False
+) -> list:
+    """Return the result of `function` for each chunk. Workers read the source themselves where they can."""
+    first_rows, results = range(0, source.n_rows, compute_chunk_row_count(source)), {}
+    signatures = get_file_signatures(source.paths)
 
-    def run_pass(self, stage: str, function: ChunkFunction, handle_result: Callable[[int, Any], object]) -> None:
-        """Call `handle_result` with each chunk's first row and its result of `function`, in any order."""
-        source, runner, first_rows = self.source, self.runner, self.first_rows
+    def add_results(_: object, items: list) -> None:
+        for first_row, row_count, result in items:
+            results[first_row] = result
+            bar.update(row_count)
 
-        def handle_results(rows: Iterable[int], results: list) -> None:
-            for first_row, result in zip(rows, results, strict=True):
-                handle_result(first_row, result)
-                bar.update(min(first_rows.step, source.n_rows - first_row))
+    def describe_range(rows: range) -> str:
+        return f"Reading rows {rows.start:,} to {min(rows.stop, source.n_rows):,} of {source.name}"
 
-        with create_progress_bar(stage, source.n_rows, self.verbose) as bar:
-            if runner and source.is_readable_by_workers and runner.can_read_files(source.paths):
-                shared = runner.share_value((source, function))
-                job: Job = Job(
-                    self._divide_rows(runner.count_workers(1)),
-                    lambda rows: partial(_process_range, shared, rows),
-                    handle_results,
-                    lambda rows: f"{stage} rows {rows.start:,} to {min(rows.stop, source.n_rows):,} of {source.name}",
-                )
-                runner.run_job(job, self.thread_count)
-            else:
-                job = Job(
-                    iter_exact_chunks(source, first_rows),
-                    lambda item: partial(function, *item),
-                    lambda item, result: handle_results([item[0]], [result]),
-                    lambda _: stage,
-                )
-                run_job_in_threads(job, min(self.thread_count, len(first_rows)))
+    source.schema, source.target_levels  # noqa: B018 - inferred once, before the source is copied to workers
+    with create_progress_bar("Reading", source.n_rows, verbose) as bar:
+        if not is_sparse and source.is_readable_by_workers and backend.can_read(source.paths):
+            shared, ranges = (
+                backend.share_value((source, function)),
+                _divide_rows(source, first_rows, backend.count_workers(1)),
+            )
+            backend.map_tasks(
+                Job(ranges, lambda rows: partial(_process_range, shared, rows), add_results, describe_range), 1
+            )
+        else:
+            chunks = _iter_sparse_chunks(source) if is_sparse else iter_exact_chunks(source, first_rows)
+            job: Job = Job(
+                chunks, lambda item: partial(_process_chunk, function, *item), add_results, lambda _: "Reading"
+            )
+            run_job_in_threads(job, min(thread_count, len(first_rows)))
+    if get_file_signatures(source.paths) != signatures:
+        raise RuntimeError(f"{source.name} changed while it was being read. Fit again once nothing writes to it.")
+    return [results[first_row] for first_row in sorted(results)]
 
-    def _divide_rows(self, worker_count: int) -> list[range]:
-        """A Parquet reader decodes from the start of a row group, so it gets few, long ranges."""
-        first_rows, task_count = (
-            self.first_rows,
-            worker_count * (_TASKS_PER_WORKER if self.source.is_random_access else 1),
-        )
-        size = min(-(-len(first_rows) // task_count), _MAX_CHUNKS_PER_TASK)
-        return [first_rows[index : index + size] for index in range(0, len(first_rows), size)]
+
+def _divide_rows(source: Source, first_rows: range, worker_count: int) -> list[range]:
+    """A Parquet reader decodes from the start of a row group, so it gets few, long ranges."""
+    task_count = worker_count * (_TASKS_PER_WORKER if source.is_random_access else 1)
+    size = min(-(-len(first_rows) // task_count), _MAX_CHUNKS_PER_TASK)
+    return [first_rows[index : index + size] for index in range(0, len(first_rows), size)]

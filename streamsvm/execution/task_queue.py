@@ -10,6 +10,13 @@ MAX_WORKER_FAILURES = 3
 _BATCH_SIZE_RATIO = 6  # of the largest batch to the smallest: a scheduler spends milliseconds on every task
 
 
+class InlineData[Item](NamedTuple):
+    """Tasks that carry their rows, for workers that cannot read the run's files."""
+
+    create_call: Callable[[Item], Callable[[], Any]]
+    max_pending_tasks: int  # the coordinator holds their rows
+
+
 class Job[Item](NamedTuple):
     """One task for each item. A task may run more than once, and `handle_result` gets one result for each."""
 
@@ -18,6 +25,7 @@ class Job[Item](NamedTuple):
     handle_result: Callable[[Item, Any], object]  # in order of completion
     describe_item: Callable[[Item], str]
     split_item: Callable[[Item], Iterable[Item]] = lambda item: [item]
+    inline_data: InlineData[Item] | None = None
 
 
 def iter_shrinking_batches(

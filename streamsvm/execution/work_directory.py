@@ -27,7 +27,7 @@ from streamsvm.execution.journal import Journal, encode_header
 from streamsvm.execution.shards import FileShard, MemoryShard, Shard
 from streamsvm.io.text_cache import get_disk_temp_directory
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 """Part of each run's directory name. Increment it when a file or field in that directory changes name or meaning."""
 
 _SCRATCH_SUFFIX = ".scratch"  # marks files that a resumed run does not need
@@ -96,8 +96,8 @@ class CheckpointStore:
     def open_records(self, name: str) -> RecordStore:
         return RecordStore()
 
-    def open_shard(self, name: str, n_rows: int, width: int) -> Shard:
-        return MemoryShard(n_rows, width)
+    def open_shard(self, name: str, width: int) -> Shard:
+        return MemoryShard(0, width)
 
     def require_space(self, n_bytes: int) -> None:
         """An in-memory store needs no disk space."""
@@ -108,6 +108,7 @@ class _DiskCheckpointStore(CheckpointStore):
 
     def __init__(self, directory: Path, resumable: bool, exit_stack: ExitStack) -> None:
         self.directory, self.resumable, self._exit_stack = directory, resumable, exit_stack
+        self._open_stores: dict[str, RecordStore] = {}
         self._remove_scratch()
         exit_stack.callback(self._remove_scratch)
         super().__init__()
@@ -117,11 +118,12 @@ class _DiskCheckpointStore(CheckpointStore):
             path.unlink(missing_ok=True)
 
     def open_records(self, name: str) -> RecordStore:
-        return _JournalRecordStore(
-            self._exit_stack.enter_context(Journal(self.directory / f"{name}.journal")), self.resumable
-        )
+        if name not in self._open_stores:  # a journal has one writer
+            journal = self._exit_stack.enter_context(Journal(self.directory / f"{name}.journal"))
+            self._open_stores[name] = _JournalRecordStore(journal, self.resumable)
+        return self._open_stores[name]
 
-    def open_shard(self, name: str, n_rows: int, width: int) -> Shard:
+    def open_shard(self, name: str, width: int) -> Shard:
         return FileShard(self.directory / f"{name}.rows", width)
 
     def require_space(self, n_bytes: int) -> None:
@@ -130,22 +132,25 @@ class _DiskCheckpointStore(CheckpointStore):
 
 @contextmanager
 def open_checkpoint_store(
-    work_dir: str | os.PathLike | None, fingerprint: str, in_memory: bool, max_disk_bytes: int
+    work_dir: str | os.PathLike | None, fingerprint: str, in_memory: bool
 ) -> Iterator[CheckpointStore]:
-    """Open the store of `fingerprint`. Each fingerprint has its own directory, so stale results are never read.
-
-    `max_disk_bytes` is the run's peak disk usage, reported in the error for a full disk.
-    """
+    """Open the store of `fingerprint`. Each fingerprint has its own directory, so stale results are never read."""
     if in_memory:
         yield CheckpointStore()
         return
+    with ExitStack() as stack:
+        if work_dir is None:
+            directory = stack.enter_context(create_temp_directory(get_disk_temp_directory()))
+        else:
+            directory = stack.enter_context(_lock_run_directory(create_run_directory(work_dir, fingerprint)))
+        yield _DiskCheckpointStore(directory, work_dir is not None, stack)
+
+
+@contextmanager
+def report_disk_usage(work_dir: str | os.PathLike | None, max_disk_bytes: int) -> Iterator[None]:
+    """Add the run's peak disk usage, and what to do, to the error for a full disk."""
     try:
-        with ExitStack() as stack:
-            if work_dir is None:
-                directory = stack.enter_context(create_temp_directory(get_disk_temp_directory()))
-            else:
-                directory = stack.enter_context(_lock_run_directory(resolve_work_directory(work_dir), fingerprint))
-            yield _DiskCheckpointStore(directory, work_dir is not None, stack)
+        yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -159,15 +164,19 @@ def open_checkpoint_store(
 @contextmanager
 def open_run_with_records(work_directory: Path, name: str) -> Iterator[RecordStore | None]:
     """Open the records `name` of the run that has them, whatever its fingerprint. Yield None if no run does."""
-    if not (path := min(work_directory.glob(f"{_format_run_name('*')}/{name}.journal"), default=None)):
+    if not (path := max(work_directory.glob(f"streamsvm-v*/{name}.journal"), default=None)):
         yield None
         return
-    with _lock_run_directory(work_directory, path.parent.name.rpartition("-")[2]), Journal(path) as journal:
+    with _lock_run_directory(path.parent), Journal(path) as journal:
         yield _JournalRecordStore(journal, durable=True)
 
 
-def _format_run_name(fingerprint: str) -> str:
-    return f"streamsvm-v{CHECKPOINT_VERSION}-{fingerprint}"
+def create_run_directory(work_dir: str | os.PathLike, name: str) -> Path:
+    """Create a private subdirectory of `work_dir`."""
+    directory = resolve_work_directory(work_dir) / f"streamsvm-v{CHECKPOINT_VERSION}-{name}"
+    directory.mkdir(mode=0o700, exist_ok=True)
+    sync_path(directory.parent)
+    return directory
 
 
 def resolve_work_directory(work_dir: str | os.PathLike | None) -> Path:
@@ -187,17 +196,14 @@ def create_work_directory(work_dir: str | os.PathLike | None) -> None:
 
 
 @contextmanager
-def _lock_run_directory(work_directory: Path, fingerprint: str) -> Iterator[Path]:
-    """Lock one run's subdirectory only, so that runs with other fingerprints share `work_directory`."""
-    directory = work_directory / _format_run_name(fingerprint)
-    directory.mkdir(mode=0o700, exist_ok=True)
-    sync_path(work_directory)
+def _lock_run_directory(directory: Path) -> Iterator[Path]:
+    """Lock one run's subdirectory only, so that runs with other fingerprints share `work_dir`."""
     with ExitStack() as stack:
         try:
             stack.enter_context(hold_file_lock(directory / ".lock", timeout=0))
         except Timeout:
             raise RuntimeError(
-                f"Another run is using work_dir {work_directory} with the same data and parameters: "
+                f"Another run is using work_dir {directory.parent} with the same data and parameters: "
                 "wait for it to finish, or set another work_dir"
             ) from None
         yield directory

@@ -8,7 +8,7 @@ import numpy as np
 class Chunk(NamedTuple):
     """Consecutive rows, encoded as a schema specifies."""
 
-    features: np.ndarray  # C-contiguous floats, with NaN for missing values and codes for categories
+    features: Any  # C-contiguous floats, with NaN for missing values and codes for categories; or a CSR array
     targets: np.ndarray  # (rows, outputs); text labels are codes, with -1 for missing
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None  # a uint64 hash of each row's group

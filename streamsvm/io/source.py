@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -31,10 +31,7 @@ from streamsvm.io.table import (
 )
 from streamsvm.io.targets import TargetEncoder
 from streamsvm.io.values import TEXT, Values, convert_to_codes, convert_to_numbers
-from streamsvm.model.schema import RowProjection, Schema, project_schema
-
-if TYPE_CHECKING:
-    from streamsvm.model.projection import TrainingProjection
+from streamsvm.model.schema import RowProjection, Schema
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +42,6 @@ class Source(TableRows):
     model: ModelInputs | None = None  # set for prediction and scoring
     categorical_indices: frozenset[int] | None = None  # None: as the format declares
     missing_fractions: dict[int, float] | None = None  # set for training, and filled from the data profile
-    training_projection: TrainingProjection | None = None
 
     def __len__(self) -> int:
         return self.n_rows
@@ -64,9 +60,9 @@ class Source(TableRows):
         return all(is_sparse_field(part.features) for part in self.parts)
 
     @property
-    def _projection(self) -> RowProjection | TrainingProjection | None:
+    def _projection(self) -> RowProjection | None:
         schema = self.model and self.model.projected_schema
-        return self.training_projection or (schema.projection if schema else None)
+        return schema.projection if schema else None
 
     @property
     def _tables(self) -> list[Table]:
@@ -121,8 +117,6 @@ class Source(TableRows):
     @cached_property
     def schema(self) -> Schema:
         """The schema of the chunks."""
-        if projection := self.training_projection:
-            return project_schema(self._input_schema, projection.projection, projection.fold_offsets.shape[1])
         input_schema = self._input_schema
         return (self.model and self.model.projected_schema) or input_schema
 
@@ -193,9 +187,6 @@ class Source(TableRows):
             f"{self.name}: column {repr(names[column]) if names else column} holds infinity in row "
             f"{self.row_number(row)}. Use NaN for a missing value."
         )
-
-    def apply_projection(self, projection: TrainingProjection) -> Source:
-        return replace(self, training_projection=projection)
 
     def _build_chunk(self, features: Any, part: Part, batch: Batch) -> Chunk:
         targets, weights = np.empty((features.shape[0], 0)), None

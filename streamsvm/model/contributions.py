@@ -2,7 +2,7 @@
 
 A path replaces the baseline's features by the point's, one at a time, and attributes each change of the score to the
 feature that was replaced. Each order is also walked in reverse, which splits every pairwise interaction equally.
-Subtracting each feature's mean over the probes removes the baselines from an additive function's result.
+Subtracting each feature's mean over the background rows removes the baselines from an additive function's result.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ from streamsvm.model.predictor import Predictor
 
 _TARGET_EVALUATIONS_PER_ROW = 60
 _MIN_BASELINE_COUNT, _MAX_BASELINE_COUNT = 2, 16
-_MAX_CENTRING_EVALUATIONS = 1 << 17  # models with over 128 features are centred on fewer probes
+_MAX_CENTRING_EVALUATIONS = 1 << 17  # models with over 128 features are centred on fewer rows
 _MIN_CENTRING_ROWS = 16
 _BLOCK_VALUES = 1 << 20
 
@@ -22,23 +22,21 @@ class ContributionExplainer:
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor, model = predictor, predictor.model
-        self._features, column_features = np.unique(model.encoder.columns["source"], return_inverse=True)
-        feature_count, rng = len(self._features), np.random.default_rng(0)
+        feature_count, rng, rows = model.schema.n_features, np.random.default_rng(0), model.background.get_rows()
         baseline_count = _TARGET_EVALUATIONS_PER_ROW // max(2 * (feature_count - 1), 1)
         baseline_count = min(max(baseline_count, _MIN_BASELINE_COUNT), _MAX_BASELINE_COUNT)
         ranks = np.array([rng.permutation(feature_count) for _ in range(baseline_count)])
         self._feature_ranks = np.vstack([ranks, feature_count - 1 - ranks])  # (paths, features)
-        self._column_ranks = self._feature_ranks[:, column_features].astype(np.int32)
-        self._baselines = np.tile(_build_baselines(model.probes, column_features, baseline_count), (2, 1))
+        self._baselines = np.tile(_build_baselines(rows, baseline_count), (2, 1))
         self._baseline_scores = self._compute_scores(self._baselines)
-        probes = model.probes[: max(_MIN_CENTRING_ROWS, _MAX_CENTRING_EVALUATIONS // self._feature_ranks.size)]
-        self._means = self._compute_uncentred_contributions(probes).mean(axis=0)
+        rows = rows[: max(_MIN_CENTRING_ROWS, _MAX_CENTRING_EVALUATIONS // self._feature_ranks.size)]
+        self._means = self._compute_uncentred_contributions(rows).mean(axis=0)
         self._base_values = self._baseline_scores.mean(axis=0) + self._means.sum(axis=1)
 
     def compute_contributions(self, points: np.ndarray) -> np.ndarray:
         """Return an array of shape (points, outputs, features + 1), whose last column is the base value."""
         out = np.zeros((len(points), len(self._base_values), self._predictor.model.schema.n_features + 1))
-        out[:, :, self._features] = self._compute_uncentred_contributions(points) - self._means
+        out[:, :, :-1] = self._compute_uncentred_contributions(points) - self._means
         out[:, :, -1] = self._base_values
         return out
 
@@ -67,24 +65,18 @@ class ContributionExplainer:
         block_size = max(1, _BLOCK_VALUES // points.shape[1])
         for start in range(0, indices.shape[1], block_size):
             rows, paths, steps = indices[:, start : start + block_size]
-            is_replaced = self._column_ranks[paths] <= steps[:, None]
+            is_replaced = self._feature_ranks[paths] <= steps[:, None]
             scores[rows, paths, steps + 1] = self._compute_scores(
                 np.where(is_replaced, points[rows], self._baselines[paths])
             )
         return scores
 
 
-def _build_baselines(probes: np.ndarray, column_features: np.ndarray, baseline_count: int) -> np.ndarray:
-    """Give each feature its evenly spaced quantiles, ranked as in the first probes to preserve correlations."""
-    baselines = np.empty((baseline_count, probes.shape[1]), np.float32)
-    template_rows = np.arange(baseline_count) % len(probes)
-    quantile_indices = ((np.arange(baseline_count) + 0.5) * len(probes) / baseline_count).astype(np.intp)
-    for feature in range(column_features.max() + 1):
-        columns = np.flatnonzero(column_features == feature)
-        values = probes[:, columns]
-        quantiles = values[np.lexsort(values.T)[quantile_indices]]
-        baselines[np.ix_(np.lexsort(values[template_rows].T), columns)] = quantiles
-    return baselines
+def _build_baselines(rows: np.ndarray, baseline_count: int) -> np.ndarray:
+    """Give each feature its evenly spaced quantiles, ranked as in the first rows to preserve correlations."""
+    quantile_indices = ((np.arange(baseline_count) + 0.5) * len(rows) / baseline_count).astype(np.intp)
+    ranks = rows[np.arange(baseline_count) % len(rows)].argsort(axis=0, kind="stable").argsort(axis=0)
+    return np.take_along_axis(np.sort(rows, axis=0)[quantile_indices], ranks, axis=0)
 
 
 def list_contribution_names(model: Model) -> list[str]:

@@ -7,6 +7,13 @@ import numpy as np
 
 ONE_CLASS_LOSS_NAME = "one_class"
 MAX_LOG_MEAN = 60.0  # its exponential is finite in float32
+_MAX_MARGIN = 1 - 1e-7
+
+
+def compute_softmax(scores: np.ndarray) -> np.ndarray:
+    """`scores` has a row for each class. The sum has one order for any number of columns."""
+    exponentials = np.exp(scores - scores.max(axis=0))
+    return exponentials / sum(exponentials)
 
 
 class Link:
@@ -16,7 +23,7 @@ class Link:
     is_multiplicative = False  # whether an intercept scales the mean, so that the target must not be centred
 
     def convert_offsets(self, offsets: np.ndarray) -> np.ndarray:
-        """Convert offsets, which are target values or log odds, to the units of scores."""
+        """Convert a base model's scores, with a row for each output, to the units of a region's scores."""
         return offsets
 
     def compute_scores(self, means: np.ndarray) -> np.ndarray:
@@ -33,6 +40,11 @@ class LogitLink(Link):
 
     name = "logit"
 
+    def convert_offsets(self, offsets: np.ndarray) -> np.ndarray:
+        if len(offsets) == 1:
+            return offsets
+        return self.compute_scores(MarginLink().convert_offsets(offsets).clip(-_MAX_MARGIN, _MAX_MARGIN))
+
     def compute_scores(self, means: np.ndarray) -> np.ndarray:
         return 2 * np.arctanh(means)
 
@@ -46,7 +58,7 @@ class MarginLink(Link):
     name = "margin"
 
     def convert_offsets(self, offsets: np.ndarray) -> np.ndarray:
-        return np.tanh(0.5 * offsets)
+        return np.tanh(0.5 * offsets) if len(offsets) == 1 else 2 * compute_softmax(offsets) - 1
 
     def compute_means(self, scores: np.ndarray) -> np.ndarray:
         return np.clip(scores, -1, 1)

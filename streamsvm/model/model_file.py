@@ -15,7 +15,7 @@ import xxhash
 from streamsvm._utils.atomic_write import replace_file_atomically, require_space
 from streamsvm.model.region_buffer import RegionBuffer, copy_region_buffer, read_region_buffer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAGIC = b"streamsvm model\n"
 HEADER = struct.Struct("<16sQQQQ")  # magic, version, file size, and the offset and size of the region models
 _CHECKSUM_SIZE = 16
@@ -27,6 +27,14 @@ class ModelFileContents(NamedTuple):
     arrays: Mapping[str, np.ndarray]
     blobs: RegionBuffer
     format_version: int
+
+    def get_array(self, name: str, dtype: Any, *shape: int | None) -> np.ndarray:
+        """Return an array after checking its type and shape, in which None is any length."""
+        stored = self.arrays[name]
+        has_shape = stored.ndim == len(shape) and all(a in (b, None) for a, b in zip(shape, stored.shape, strict=True))
+        if stored.dtype != dtype or not has_shape:
+            raise ValueError(f"{name} has dtype {stored.dtype} and shape {stored.shape}; expected {dtype} and {shape}")
+        return np.ascontiguousarray(stored, dtype)
 
 
 def write_model(path: str | os.PathLike, contents: ModelFileContents) -> None:

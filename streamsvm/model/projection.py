@@ -5,10 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import uint64 as u64
 
 from streamsvm._utils.compiled import compile_strict
-from streamsvm._utils.rows import N_FOLDS, mix_hash
 from streamsvm.model.schema import MAX_SPARSE_COLUMNS, Schema, deserialize_schema
 
 
@@ -44,45 +42,6 @@ class Projection(NamedTuple):
 
     def name_arrays(self) -> dict[str, np.ndarray]:
         return {f"projection_{name}": array for name, array in self._asdict().items()}
-
-
-class TrainingProjection(NamedTuple):
-    """Replaces a row's first coordinates, the linear scores, by those of a model that was fitted without its fold."""
-
-    projection: Projection
-    fold_weights: np.ndarray  # (folds, columns, scores)
-    fold_offsets: np.ndarray  # (folds, scores)
-    seed: int
-
-    @property
-    def width(self) -> int:
-        return self.projection.width
-
-    def project_rows(self, X: Any) -> np.ndarray:
-        projection, folds = self.projection, assign_sparse_folds(X, self.seed)
-        out = projection.project_rows(X)
-        for fold, (weights, offsets) in enumerate(zip(self.fold_weights, self.fold_offsets, strict=True)):
-            rows = X[indices := np.flatnonzero(folds == fold)]
-            scores = np.empty((len(indices), len(offsets)))
-            _multiply_rows(
-                rows.indptr,
-                rows.indices,
-                rows.data,
-                projection.columns,
-                projection.column_factors,
-                weights,
-                offsets,
-                scores,
-            )
-            out[indices, : len(offsets)] = scores
-        return out
-
-
-def assign_sparse_folds(X: Any, seed: int) -> np.ndarray:
-    """Equal rows share a fold."""
-    folds = np.empty(X.shape[0], np.uint8)
-    _hash_rows_to_folds(X.indptr, X.indices, X.data.view(u64), seed, folds)
-    return folds
 
 
 def attach_projection(schema: Schema, description: dict[str, Any], get_array: Callable[..., np.ndarray]) -> Schema:
@@ -149,14 +108,3 @@ def _copy_columns(
         for k in range(len(columns)):
             cell = _find_index(indices, row_offsets[row], row_offsets[row + 1], columns[k])
             out[row, start + k] = values[cell] if cell >= 0 else 0.0
-
-
-@compile_strict
-def _hash_rows_to_folds(
-    row_offsets: np.ndarray, indices: np.ndarray, bits: np.ndarray, seed: int, folds: np.ndarray
-) -> None:
-    for row in range(len(folds)):
-        state = u64(seed)
-        for cell in range(row_offsets[row], row_offsets[row + 1]):
-            state = mix_hash(mix_hash(state, u64(indices[cell])), bits[cell] ^ (bits[cell] >> u64(32)))
-        folds[row] = (mix_hash(state, u64(1)) >> u64(32)) % u64(N_FOLDS)

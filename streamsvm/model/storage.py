@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from streamsvm.model.fitted_model import Model, deserialize_model, serialize_model
+from streamsvm.model.fitted_model import Model
 from streamsvm.model.model_file import read_model, write_model
+from streamsvm.model.serialization import deserialize_model, serialize_model
 
 
 @contextmanager
@@ -13,7 +14,7 @@ def report_invalid_model(name: str | os.PathLike) -> Iterator[None]:
     """Convert the errors that malformed file contents cause to one ValueError that names the file."""
     try:
         yield
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{name} is not a valid model: {error}") from error
 
 

@@ -1,4 +1,4 @@
-"""The scales of a regressor's several targets."""
+"""The conversion between a regressor's targets and their encoded values."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 class TargetScales(NamedTuple):
-    """Each array has an entry for each target, and is empty for a model of one target."""
+    """Each array has an entry for each target, and the methods take a column for each."""
 
     centres: np.ndarray
     factors: np.ndarray
@@ -15,11 +15,9 @@ class TargetScales(NamedTuple):
     def encode_values(self, values: np.ndarray) -> np.ndarray:
         return (values - self.centres) * self.factors
 
-    def decode_scores(self, scores: np.ndarray) -> np.ndarray:
-        return np.maximum(scores / self.factors + self.centres, self.minima)
-
-    def remove_violated_minima(self, smallest_targets: np.ndarray) -> TargetScales:
-        return self._replace(minima=np.where(smallest_targets >= self.minima, self.minima, -np.inf))
+    def decode_values(self, values: np.ndarray) -> np.ndarray:
+        return np.maximum(values / self.factors + self.centres, self.minima)
 
 
-NO_TARGET_SCALES = TargetScales(np.empty(0), np.empty(0), np.empty(0))
+def make_identity_scales(target_count: int) -> TargetScales:
+    return TargetScales(np.zeros(target_count), np.ones(target_count), np.full(target_count, -np.inf))

@@ -8,7 +8,6 @@ import numpy as np
 from streamsvm._utils.compiled import compile_strict
 
 LEAF, OBLIQUE = -1, -2
-NO_OVERLAP_SCALE = 1e30  # the steepness of a split with no overlap or blending across it
 
 NODE = np.dtype(
     [
@@ -84,32 +83,6 @@ def graft_subtrees(top: Forest, subtrees: Sequence[Forest]) -> Forest:
     return join_trees(parts)
 
 
-def prune_forest(forest: Forest, spans: np.ndarray, max_rows: int) -> tuple[Forest, np.ndarray]:
-    """Collapse subtrees of up to `max_rows` adjacent rows, except across splits that allow no overlap.
-
-    Also return the index of each new leaf's first old leaf.
-    """
-    nodes = forest.nodes.copy()
-    feature, links, is_barrier = (
-        nodes["feature"].tolist(),
-        nodes["link"].tolist(),
-        (nodes["steepness"] >= NO_OVERLAP_SCALE).tolist(),
-    )
-    merged_spans: list[list[int] | None] = [None] * len(nodes)
-    keep = np.ones(len(nodes), bool)
-    for i in reversed(range(len(nodes))):
-        if feature[i] == LEAF:
-            merged_spans[i] = spans[links[i]].tolist()
-        elif (left := merged_spans[i + 1]) and (right := merged_spans[links[i]]) and not is_barrier[i]:  # noqa: SIM102
-            if left[1] == right[0] and right[1] - left[0] <= max_rows:
-                merged_spans[i] = [left[0], right[1]]
-                keep[i + 1] = keep[links[i]] = False
-    collapsed = np.array([span is not None for span in merged_spans])
-    nodes["feature"][collapsed] = LEAF
-    first_leaves = np.searchsorted(forest.leaves, np.flatnonzero(collapsed & keep))
-    return build_forest(nodes[keep], forest.directions[keep[: len(forest.directions)].nonzero()]), first_leaves
-
-
 class Cell(NamedTuple):
     """The splits on the path to one leaf."""
 
@@ -119,7 +92,8 @@ class Cell(NamedTuple):
 
 
 @compile_strict
-def _trace_path(nodes: np.ndarray, node: int, leaf: int, path: np.ndarray, sides: np.ndarray) -> int:
+def trace_path(nodes: np.ndarray, node: int, leaf: int, path: np.ndarray, sides: np.ndarray) -> int:
+    """Fill the nodes from `node` to `leaf`, and the side of each as in `Cell`. Return their count."""
     depth = 0
     while node != leaf:
         path[depth], sides[depth] = node, 1.0 if nodes[node].link <= leaf else -1.0
@@ -135,6 +109,6 @@ def find_root(forest: Forest, node: int) -> int:
 def get_cell(forest: Forest, leaf: int) -> Cell:
     """The cell of the leaf at this position among the nodes."""
     path, sides = np.empty(len(forest.nodes), np.int64), np.empty(len(forest.nodes))
-    depth = _trace_path(forest.nodes, find_root(forest, leaf), int(leaf), path, sides)
+    depth = trace_path(forest.nodes, find_root(forest, leaf), int(leaf), path, sides)
     directions = forest.directions[path[:depth]] if len(forest.directions) else forest.directions
     return Cell(forest.nodes.take(path[:depth]), directions, sides[:depth].copy())

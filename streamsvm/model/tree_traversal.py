@@ -9,7 +9,8 @@ import numpy as np
 from streamsvm._utils.compiled import compile_strict
 from streamsvm.model.tree import LEAF, OBLIQUE
 
-UNREACHABLE_DISTANCE = 1e9
+_MAX_BOX_DEPTH = 1e9
+KEY_FIELD_MASK = (1 << 20) - 1  # see `find_covering_regions` for the key layout
 _ROUTING_BLOCK_ROWS = 32
 _BOUNDARY_EPSILON = 1e-20  # a point on a split belongs to one side only
 
@@ -59,54 +60,35 @@ def route_rows(nodes: np.ndarray, directions: np.ndarray, root: int, rows: np.nd
 
 
 @compile_strict
-def _is_redundant(nodes: np.ndarray, sides: np.ndarray, node: int) -> bool:
-    """Whether a later split of the cell gives every point at least the distance that this one gives."""
-    for other in range(node + 1, len(nodes)):
-        is_parallel = nodes[other].feature == nodes[node].feature != OBLIQUE and sides[other] == sides[node]
-        is_tighter = sides[node] * nodes[other].threshold >= sides[node] * nodes[node].threshold
-        if is_parallel and is_tighter and nodes[other].steepness >= nodes[node].steepness:
+def _is_redundant(nodes: np.ndarray, path: np.ndarray, sides: np.ndarray, step: int) -> bool:
+    """Whether a later split of the cell is parallel to this one, and so tighter."""
+    for later in range(step + 1, len(path)):
+        if nodes[path[later]].feature == nodes[path[step]].feature != OBLIQUE and sides[later] == sides[step]:
             return True
     return False
 
 
 @compile_strict
 def compute_cell_distances(
-    nodes: np.ndarray, directions: np.ndarray, sides: np.ndarray, rows: np.ndarray, out: np.ndarray
+    nodes: np.ndarray, directions: np.ndarray, path: np.ndarray, sides: np.ndarray, rows: np.ndarray, out: np.ndarray
 ) -> None:
+    """`path` and `sides` are the results of `trace_path`."""
     for i in range(len(rows)):
         out[i] = 0.0
-    for node in range(len(nodes)):
-        if _is_redundant(nodes, sides, node):
+    for step in range(len(path)):
+        if _is_redundant(nodes, path, sides, step):
             continue
-        side, steepness = sides[node], nodes[node].steepness
-        feature, threshold = np.uint64(nodes[node].feature), nodes[node].threshold
+        node, side = path[step], sides[step]
+        feature, threshold, steepness = np.uint64(nodes[node].feature), nodes[node].threshold, nodes[node].steepness
         if nodes[node].feature == OBLIQUE:
             for i in range(len(rows)):
-                out[i] = max(
-                    out[i], (_BOUNDARY_EPSILON - side * compute_margin(nodes, directions, node, rows[i])) * steepness
-                )
+                margin = compute_margin(nodes, directions, node, rows[i])
+                out[i] = max(out[i], (_BOUNDARY_EPSILON - side * margin) * steepness)
         else:  # the same margin, with the node read once
             for i in range(len(rows)):
                 out[i] = max(
                     out[i], (_BOUNDARY_EPSILON - side * (np.float64(rows[i, feature]) - threshold)) * steepness
                 )
-
-
-@compile_strict
-def compute_distance_bounds(
-    nodes: np.ndarray, root: int, leaves: np.ndarray, cell_nodes: np.ndarray, sides: np.ndarray, out: np.ndarray
-) -> None:
-    """Compute a lower bound of the distance to a cell from any point of each of `leaves`, which are node indices."""
-    for i in range(len(leaves)):
-        node, bound = root, 0.0
-        while node != leaves[i]:
-            side, feature = 1.0 if nodes[node].link <= leaves[i] else -1.0, nodes[node].feature
-            for k in range(len(cell_nodes)):
-                if cell_nodes[k].feature == feature != OBLIQUE and sides[k] != side:
-                    gap = sides[k] * (np.float64(cell_nodes[k].threshold) - nodes[node].threshold)
-                    bound = max(bound, gap * cell_nodes[k].steepness)
-            node = nodes[node].link if side > 0 else node + 1
-        out[i] = bound
 
 
 @compile_strict
@@ -127,12 +109,8 @@ def find_nearby_leaves(
         while nodes[node].feature != LEAF:
             margin = compute_margin(nodes, directions, node, x)
             split_distance = (abs(margin) + _BOUNDARY_EPSILON) * nodes[node].steepness
-            if split_distance < UNREACHABLE_DISTANCE:
-                frontier[size, 0], frontier[size, 1] = (
-                    node + 1 if margin > 0 else nodes[node].link,
-                    distance + split_distance**2,
-                )
-                size += 1
+            frontier[size, 0] = node + 1 if margin > 0 else nodes[node].link
+            frontier[size, 1], size = distance + split_distance**2, size + 1
             node = nodes[node].link if margin > 0 else node + 1
         out[leaf_count] = nodes[node].link
         leaf_count += 1
@@ -147,7 +125,7 @@ def fill_point_box_weights(boxes: np.ndarray, x: np.ndarray, smooth: bool, box_w
     """
     nearest = np.inf
     for b in range(len(boxes)):
-        signed_distance = -UNREACHABLE_DISTANCE
+        signed_distance = -_MAX_BOX_DEPTH
         for k in range(boxes.shape[1]):
             signed_distance = max(signed_distance, max(boxes[b, k, 0] - x[k], x[k] - boxes[b, k, 1]) * boxes[b, k, 2])
         box_weights[b] = signed_distance

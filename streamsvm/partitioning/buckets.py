@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamsvm._utils.rows import EXTRA_COLUMNS, TARGET, WEIGHT
+from streamsvm._utils.rows import WEIGHT, RowLayout
 from streamsvm._utils.threads import raise_if_cancelled
 from streamsvm.execution.shards import Shard
 from streamsvm.model.tree import Forest
@@ -65,9 +65,9 @@ def build_bucket_segments(shard: Shard, chunks: list[tuple[int, np.ndarray]]) ->
     return [BucketSegments(shard, chunk_starts, bounds[:, leaf : leaf + 2]) for leaf in range(bounds.shape[1] - 1)]
 
 
-def find_dominant_row(rows: np.ndarray, feature_count: int | None = None) -> np.ndarray | None:
+def find_dominant_row(rows: np.ndarray, feature_count: int) -> np.ndarray | None:
     """A row whose features more than half of the rows share, if there is one."""
-    middle_index, features = len(rows) // 2, rows[:, : feature_count or -EXTRA_COLUMNS]
+    middle_index, features = len(rows) // 2, rows[:, :feature_count]
     is_match = (features == np.partition(features, middle_index, axis=0)[middle_index]).all(axis=1)
     return rows[np.argmax(is_match)].copy() if np.count_nonzero(is_match) > middle_index else None
 
@@ -78,11 +78,17 @@ def merge_dominant_rows(
     max_targets: int,
     block_rows: int,
     shard: Shard,
-    feature_count: int | None = None,
+    layout: RowLayout,
+    offset_fraction: float,
 ) -> BucketSegments:
-    """Copy a bucket to `shard`, with the rows at `point` merged into at most `max_targets` weighted rows."""
-    first_target = feature_count or len(point) + TARGET
+    """Copy a bucket to `shard`, with the rows at `point` merged into at most `max_targets` weighted rows.
+
+    Rows are merged by their target less `offset_fraction` of their first offset.
+    """
+    first_target = layout.feature_count
     targets, weights, written = np.empty((0, len(point[first_target:WEIGHT]))), np.empty(0), 0
+    key_factors = np.eye(1, targets.shape[1])[0]
+    key_factors[layout.target_count :][:1] = -offset_fraction
     for _, rows in segments.iter_blocks(block_rows):
         is_match = (rows[:, :first_target] == point[:first_target]).all(axis=1)
         shard.write_rows(written, rows[~is_match])
@@ -91,22 +97,19 @@ def merge_dominant_rows(
             np.vstack([targets, rows[is_match, first_target:WEIGHT]]),
             np.append(weights, rows[is_match, WEIGHT]),
         )
-        targets, weights = _merge_targets(targets, weights, 8 * max_targets)  # finer, as errors add up
-    targets, weights = _merge_targets(targets, weights, max_targets)
+        targets, weights = _merge_targets(targets, weights, 8 * max_targets, key_factors)  # finer, as errors add up
+    targets, weights = _merge_targets(targets, weights, max_targets, key_factors)
     rows = np.tile(point, (len(targets), 1))
     rows[:, first_target:WEIGHT], rows[:, WEIGHT] = targets, weights
     shard.write_rows(written, rows)
     return BucketSegments(shard, np.zeros(1, np.int64), np.array([[0, written + len(rows)]]))
 
 
-def _merge_targets(targets: np.ndarray, weights: np.ndarray, max_targets: int) -> tuple[np.ndarray, np.ndarray]:
-    """Merge equal targets. If more than `max_targets` remain, average them in quantile bins of equal weight.
-
-    The last column of `targets` is compared. The others are several targets, which are averaged.
-    """
-    keys, groups = np.unique(targets[:, -1], return_inverse=True)
-    targets, weights = _average_groups(targets, weights, groups)
-    targets[:, -1] = keys
+def _merge_targets(
+    targets: np.ndarray, weights: np.ndarray, max_targets: int, key_factors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Average rows of equal keys. If more than `max_targets` remain, average them in quantile bins of equal weight."""
+    targets, weights = _average_groups(targets, weights, np.unique(targets @ key_factors, return_inverse=True)[1])
     if len(targets) <= max_targets:
         return targets, weights
     midpoints = (np.cumsum(weights) - weights / 2) / weights.sum()
@@ -115,5 +118,6 @@ def _merge_targets(targets: np.ndarray, weights: np.ndarray, max_targets: int) -
 
 
 def _average_groups(targets: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    totals = np.bincount(groups, weights)
-    return np.column_stack([np.bincount(groups, weights * column) / totals for column in targets.T]), totals
+    sizes = np.abs(weights) + 1e-300
+    means = [np.bincount(groups, sizes * column) / np.bincount(groups, sizes) for column in targets.T]
+    return np.column_stack(means), np.bincount(groups, weights)

@@ -1,176 +1,137 @@
 """Overlap: a region also trains on the rows nearest to its cell. Its weight extends to the farthest of them."""
 
-from collections.abc import Callable
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from streamsvm._utils.compiled import compile_strict
-from streamsvm.execution.shards import Shard
-from streamsvm.model.tree import Cell, Forest, find_root, get_cell, prune_forest
-from streamsvm.model.tree_traversal import (
-    UNREACHABLE_DISTANCE,
-    compute_cell_distances,
-    compute_distance_bounds,
-    find_nearby_leaves,
-)
+from streamsvm.model.tree import Forest, trace_path
+from streamsvm.model.tree_traversal import compute_cell_distances, find_nearby_leaves
 
-_CENTROID_ROWS = 128
+_CENTROID_ROWS = 64
 _NEIGHBOR_LEAF_COUNT = 16  # leaves searched for each unit of overlap; more changed no error measurably
+_MIN_OWNED_FRACTION = 0.25  # of the region size: a smaller leaf has the overlap of one this large
 
 
-class Layout(NamedTuple):
-    """A forest, and where its leaves' rows lie in the shard."""
+class RegionShape(NamedTuple):
+    size: int
+    overlap: float
+
+    @property
+    def max_row_count(self) -> int:
+        return round(self.size * (1 + self.overlap))
+
+
+class LeafLayout(NamedTuple):
+    """A forest, and where its leaves' rows lie in a matrix."""
 
     forest: Forest
     spans: np.ndarray  # (leaves, 2): start and stop
     centroids: np.ndarray  # (leaves, features)
 
-    @property
-    def row_count(self) -> int:
-        return int(np.diff(self.spans).sum())
 
-    def prune_to_size(self, max_rows: int) -> Layout:
-        forest, first_leaves = prune_forest(self.forest, self.spans, max_rows)
-        spans = np.column_stack(
-            [self.spans[first_leaves, 0], self.spans[np.append(first_leaves[1:], len(self.spans)) - 1, 1]]
-        )
-        sums = np.add.reduceat(self.centroids * np.diff(self.spans), first_leaves)
-        return Layout(forest, spans, (sums / np.diff(spans)).astype(np.float32))
-
-
-def compute_centroids(rows: np.ndarray, spans: np.ndarray, feature_count: int) -> np.ndarray:
-    """Return the mean of each span's first rows, which are a random sample."""
-    counts = np.diff(spans).clip(max=_CENTROID_ROWS).ravel()
-    sums = [
-        np.ones(count, np.float32) @ rows[start : start + count]
-        for start, count in zip(spans[:, 0], counts, strict=True)
-    ]
-    return np.array(sums)[:, :feature_count] / counts[:, None].astype(np.float32)
-
-
-class RegionDescriptor(NamedTuple):
-    """The data needed to gather one region's rows from the shard."""
-
-    region: int
-    span: tuple[int, int]
-    cell: Cell | None  # None without overlap rows
-    neighbor_spans: np.ndarray  # spans of nearby leaves
-    distance_bounds: np.ndarray  # no row of a nearby leaf is nearer to the cell
-    overlap_row_count: int
-
-    @property
-    def max_row_count(self) -> int:
-        return self.span[1] - self.span[0] + self.overlap_row_count
-
-
-class GatheredRows(NamedTuple):
-    rows: np.ndarray  # owned ones first
-    n_owned: int
+class RegionRows(NamedTuple):
+    rows: np.ndarray  # the owned ones first
+    owned_count: int
     reach: float
 
 
-class RegionLocator:
-    def __init__(self, layout: Layout, max_rows: int, overlap: float) -> None:
-        self._layout, self._max_rows, self._overlap = layout, max_rows, overlap
-        self._leaves = layout.forest.leaves
-
-    def __len__(self) -> int:
-        return len(self._leaves)
-
-    def get_descriptor(self, region: int) -> RegionDescriptor:
-        (forest, spans, centroids), leaf = self._layout, self._leaves[region]
-        start, stop = spans[region].tolist()
-        overlap_row_count = round(self._overlap * (stop - start)) if stop - start <= self._max_rows else 0
-        if not overlap_row_count:
-            return RegionDescriptor(region, (start, stop), None, spans[:0], np.empty(0), 0)
-        neighbor_leaves = np.empty(round(_NEIGHBOR_LEAF_COUNT * (0.5 + self._overlap)), np.int64)
-        root, frontier = find_root(forest, leaf), np.empty((len(forest.nodes), 2))
-        neighbor_leaves = neighbor_leaves[
-            : find_nearby_leaves(*forest[:2], root, centroids[region], frontier, neighbor_leaves)
-        ]
-        neighbor_leaves = np.sort(neighbor_leaves[neighbor_leaves != region])
-        neighbor_spans, cell, bounds = spans[neighbor_leaves], get_cell(forest, leaf), np.empty(len(neighbor_leaves))
-        neighbor_spans[:, 1] = np.minimum(neighbor_spans[:, 1], neighbor_spans[:, 0] + self._max_rows)
-        compute_distance_bounds(forest.nodes, root, self._leaves[neighbor_leaves], cell.nodes, cell.sides, bounds)
-        return RegionDescriptor(region, (start, stop), cell, neighbor_spans, bounds, overlap_row_count)
+def build_leaf_layout(forest: Forest, spans: np.ndarray, rows: np.ndarray) -> LeafLayout:
+    """Each span's first rows are a random sample of it."""
+    centroids = np.zeros((len(spans), forest.directions.shape[1]), np.float32)
+    _fill_centroids(rows, spans, centroids)
+    return LeafLayout(forest, spans, centroids)
 
 
-def _compute_neighbor_distances(
-    descriptor: RegionDescriptor, read_span: Callable[[int, int], np.ndarray]
-) -> list[tuple[list[int], np.ndarray]]:
-    """Return the span and the rows' distances of each nearby leaf that may hold an overlap row, in shard order."""
-    assert descriptor.cell is not None
-    spans, bounds, needed_count = (
-        descriptor.neighbor_spans.tolist(),
-        descriptor.distance_bounds.tolist(),
-        descriptor.overlap_row_count,
+@compile_strict
+def _fill_centroids(rows: np.ndarray, spans: np.ndarray, centroids: np.ndarray) -> None:
+    for leaf in range(len(spans)):
+        sample = rows[spans[leaf, 0] : spans[leaf, 1]][:_CENTROID_ROWS]
+        for i in range(len(sample)):
+            for k in range(centroids.shape[1]):
+                centroids[leaf, k] += sample[i, k] / np.float32(len(sample))
+
+
+class _Buffers(NamedTuple):
+    neighbors: np.ndarray
+    frontier: np.ndarray
+    path: np.ndarray
+    sides: np.ndarray
+    indices: np.ndarray
+    distances: np.ndarray
+
+
+class RegionGatherer:
+    """Copies regions out of the leaves' rows. It holds buffers, so each thread needs its own."""
+
+    def __init__(self, layout: LeafLayout, shape: RegionShape) -> None:
+        self._layout, self._shape, self._leaves = layout, shape, layout.forest.leaves
+        node_count, neighbor_count = len(layout.forest.nodes), round(_NEIGHBOR_LEAF_COUNT * (0.5 + shape.overlap))
+        self.max_scanned_rows = min(neighbor_count * shape.size, int(layout.spans[:, 1].max()))
+        self._buffers = _Buffers(
+            np.empty(neighbor_count, np.int64),
+            np.empty((node_count, 2)),
+            np.empty(node_count, np.int64),
+            np.empty(node_count),
+            np.empty(self.max_scanned_rows, np.int64),
+            np.empty(self.max_scanned_rows),
+        )
+
+    def gather_rows(self, region: int, rows: np.ndarray) -> RegionRows:
+        (start, stop), (size, overlap), buffers = self._layout.spans[region].tolist(), self._shape, self._buffers
+        count = round(overlap * max(stop - start, _MIN_OWNED_FRACTION * size)) if stop - start <= size else 0
+        scanned_count = _scan_neighbors(self._layout, self._leaves[region], size, rows, buffers) if count else 0
+        out = np.empty((stop - start + (count := min(count, scanned_count)), rows.shape[1]), np.float32)
+        out[: stop - start], max_distance = rows[start:stop], 0.0
+        if count:
+            distances = buffers.distances[:scanned_count]
+            max_distance = float(np.partition(distances, count - 1)[count - 1])
+            _copy_nearest_rows(rows, buffers.indices, distances, max_distance, out[stop - start :])
+        return RegionRows(out, stop - start, max_distance * 1.001)
+
+
+@compile_strict
+def _scan_neighbors(layout: LeafLayout, leaf: int, max_rows: int, rows: np.ndarray, buffers: _Buffers) -> int:
+    """List the rows of the leaves near the node `leaf`, with their distances from its cell."""
+    (nodes, directions, roots), root, count = layout.forest, 0, 0
+    for candidate in roots:
+        root = candidate if candidate <= leaf else root
+    region, depth = nodes[leaf].link, trace_path(nodes, root, leaf, buffers.path, buffers.sides)
+    found_count = find_nearby_leaves(
+        nodes, directions, root, layout.centroids[region], buffers.frontier, buffers.neighbors
     )
-    neighbors: list[tuple[list[int], np.ndarray]] = []
-    max_distance, row_count = np.inf, 0
-    for bound, span in sorted(zip(bounds, spans, strict=True)):
-        if bound > 0 and row_count >= needed_count and max_distance == np.inf:
-            max_distance = _find_kth_smallest(np.concatenate([block for _, block in neighbors]), needed_count)
-        if bound > max_distance:
-            break
-        neighbors.append((span, distances := np.empty(span[1] - span[0])))
-        compute_cell_distances(*descriptor.cell, read_span(*span), distances)
-        row_count += len(distances)
-    return sorted(neighbors, key=lambda neighbor: neighbor[0])
-
-
-def gather_region_rows(descriptor: RegionDescriptor, read_span: Callable[[int, int], np.ndarray]) -> GatheredRows:
-    """Copy out a region's owned and overlap rows. A result of `read_span` is valid until its next call."""
-    if not len(descriptor.neighbor_spans):
-        rows = read_span(*descriptor.span).copy()
-        return GatheredRows(rows, len(rows), 0.0)
-    spans, blocks = zip(*_compute_neighbor_distances(descriptor, read_span), strict=True)
-    distances, owned = np.concatenate(blocks), read_span(*descriptor.span)
-    n_overlap = min(descriptor.overlap_row_count, int(np.count_nonzero(distances < UNREACHABLE_DISTANCE)))
-    rows, max_distance = np.empty((len(owned) + n_overlap, owned.shape[1]), np.float32), 0.0
-    rows[: len(owned)], count = owned, len(owned)
-    if n_overlap:
-        max_distance = _find_kth_smallest(distances, n_overlap)
-        _break_ties(distances, max_distance, n_overlap)
-        for span, stop in zip(spans, accumulate(map(len, blocks)), strict=True):
-            count += _copy_near_rows(
-                read_span(*span), distances[stop - span[1] + span[0] : stop], max_distance, rows[count:]
-            )
-    return GatheredRows(rows, len(owned), max_distance * 1.001)
-
-
-def _find_kth_smallest(values: np.ndarray, k: int) -> float:
-    (values := values.copy()).partition(k - 1)
-    return float(values[k - 1])
-
-
-@compile_strict
-def _break_ties(distances: np.ndarray, max_distance: float, count: int) -> None:
-    """Leave `count` distances of at most `max_distance`. Ties are kept evenly by row number, from every neighbor."""
-    tied_count = 0
-    for distance in distances:
-        count, tied_count = count - (distance < max_distance), tied_count + (distance == max_distance)
-    position = kept_count = 0
-    for i in range(len(distances) * (tied_count > count)):
-        if distances[i] == max_distance:
-            is_kept = kept_count < count and position == kept_count * tied_count // count
-            distances[i] = max_distance if is_kept else np.inf
-            position, kept_count = position + 1, kept_count + is_kept
-
-
-@compile_strict
-def _copy_near_rows(rows: np.ndarray, distances: np.ndarray, max_distance: float, out: np.ndarray) -> int:
-    count = 0
-    for i in range(len(rows)):
-        if distances[i] <= max_distance:
-            for k in range(rows.shape[1]):
-                out[count, k] = rows[i, k]
-            count += 1
+    for neighbor in buffers.neighbors[:found_count]:
+        start = layout.spans[neighbor, 0]
+        length = min(layout.spans[neighbor, 1] - start, max_rows) * (neighbor != region)
+        compute_cell_distances(
+            nodes,
+            directions,
+            buffers.path[:depth],
+            buffers.sides,
+            rows[start : start + length],
+            buffers.distances[count:],
+        )
+        for i in range(length):
+            buffers.indices[count + i] = start + i
+        count += length
     return count
 
 
-class PartitionedRows(NamedTuple):
-    layout: Layout
-    shard: Shard
-    checksums: np.ndarray  # the start, length and hash of each written part of the shard
+@compile_strict
+def _copy_nearest_rows(
+    rows: np.ndarray, indices: np.ndarray, distances: np.ndarray, max_distance: float, out: np.ndarray
+) -> None:
+    """Fill `out`. Rows that tie at `max_distance` are taken evenly from all of them."""
+    remaining_count, tie_count = len(out), 0
+    for distance in distances:
+        remaining_count, tie_count = remaining_count - (distance < max_distance), tie_count + (distance == max_distance)
+    count = position = taken_count = 0
+    for i in range(len(distances)):
+        is_taken = distances[i] < max_distance
+        if distances[i] == max_distance:
+            is_taken = taken_count < remaining_count and position == taken_count * tie_count // remaining_count
+            position, taken_count = position + 1, taken_count + is_taken
+        if is_taken:
+            for k in range(rows.shape[1]):
+                out[count, k] = rows[indices[i], k]
+            count += 1

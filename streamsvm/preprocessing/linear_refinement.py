@@ -1,20 +1,17 @@
 """Refining linear models that were fitted on a sample, by Newton steps over all rows of a sparse source."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy import uint64 as u64
-from scipy.sparse.linalg import LinearOperator, cg
 
 from streamsvm._utils.compiled import compile_strict
 from streamsvm._utils.progress import create_progress_bar
-from streamsvm._utils.rows import N_FOLDS
-from streamsvm.io import Source
-from streamsvm.model.projection import assign_sparse_folds
-from streamsvm.preprocessing.row_encoder import get_target_values
+from streamsvm.preprocessing.sampling import Sample
+from streamsvm.validation.scheme import FOLD_COUNT
 
 _MAX_NEWTON_STEPS = 5
 _MAX_GRADIENT_STEPS = 5  # of the conjugate gradient method, each a pass over the source
@@ -30,7 +27,9 @@ class LinearProblem:
     Weights have the shape (columns + 1, folds, scores), with the intercept last. For classes the error is the hinge.
     """
 
-    source: Source
+    iter_samples: Callable[[], Iterator[Sample]]  # all rows
+    row_count: int
+    input_count: int
     columns: np.ndarray
     column_factors: np.ndarray
     mean_squares: np.ndarray  # of the scaled columns
@@ -38,16 +37,15 @@ class LinearProblem:
     encode_targets: Callable[[np.ndarray], np.ndarray]
     penalty: float
     is_classification: bool
-    seed: int
 
     def refine_weights(self, weights: np.ndarray, verbose: Any) -> None:
         """Update `weights` in place."""
         group_size = max(1, _MAX_GROUP_WEIGHTS // weights[:, :, 0].size)
         starts = range(0, weights.shape[2], group_size)
-        with create_progress_bar("Fitting linear scores", len(starts) * self.source.n_rows, verbose) as bar:
+        with create_progress_bar("Fitting linear scores", len(starts) * self.row_count, verbose) as bar:
             for start in starts:
                 scores = slice(start, start + group_size)
-                update_progress = partial(bar.update, self.source.n_rows // _MAX_NEWTON_STEPS)
+                update_progress = partial(bar.update, self.row_count // _MAX_NEWTON_STEPS)
                 weights[:, :, scores] = self._run_newton_steps(weights[:, :, scores].copy(), scores, update_progress)
 
     def _run_newton_steps(self, weights: np.ndarray, scores: slice, update_progress: Callable) -> np.ndarray:
@@ -72,7 +70,9 @@ class LinearProblem:
         return weights
 
     def _solve_newton_step(self, weights: np.ndarray, scores: slice, gradient: np.ndarray) -> np.ndarray:
-        diagonal = (self.penalty + self.source.n_rows * np.append(self.mean_squares, 1)).astype(np.float32)[:, None]
+        from scipy.sparse.linalg import LinearOperator, cg  # deferred: a fit on dense rows has no use for it
+
+        diagonal = (self.penalty + self.row_count * np.append(self.mean_squares, 1)).astype(np.float32)[:, None]
         shape = weights.size, weights.size
         hessian = LinearOperator(shape, partial(self._multiply_hessian, weights, scores), dtype="f4")
         preconditioner = LinearOperator(shape, lambda v: (v.reshape(len(diagonal), -1) / diagonal).ravel(), dtype="f4")
@@ -86,17 +86,16 @@ class LinearProblem:
         weights = weights.reshape(len(weights), -1)
         vector = weights if direction is None else direction.reshape(weights.shape)
         out, loss = np.multiply(vector, self.penalty, dtype=np.float64), np.zeros(1)
-        index_by_column = np.full(self.source.n_features, -1, np.int32)
+        index_by_column = np.full(self.input_count, -1, np.int32)
         index_by_column[self.columns] = np.arange(len(self.columns))
-        for chunk in self.source.iter_sparse_blocks(self.source.n_rows):
-            X: Any = chunk.features
-            y = get_target_values(chunk)
+        for sample in self.iter_samples():
+            X: Any = sample.features
             indices = index_by_column[X.indices]
             _accumulate_rows(
                 (X.indptr, indices, np.clip(X.data * self.column_factors[indices], -1e6, 1e6)),
-                np.ascontiguousarray(self.encode_targets(y)[:, scores]),
-                (np.ones(len(y)) if chunk.weights is None else chunk.weights) / self.weight_unit,
-                assign_sparse_folds(X, self.seed),
+                np.ascontiguousarray(self.encode_targets(sample.targets)[:, scores]),
+                sample.weights.clip(min=0).astype(np.float64) / self.weight_unit,
+                sample.folds,
                 self.is_classification,
                 direction is None,
                 weights,
@@ -136,7 +135,7 @@ def _accumulate_rows(
                 for k in range(u64(len(scores))):
                     scores[k] += value * weights[index, k]
                     terms[k] += value * direction[index, k]
-        for fold in range(N_FOLDS):
+        for fold in range(FOLD_COUNT):
             for score in range(score_count):
                 k, target = fold * score_count + score, targets[row, score]
                 weight = 0.0 if is_classification and target * scores[k] >= 1 else row_weights[row]

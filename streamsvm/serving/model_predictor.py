@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,10 @@ from streamsvm.io import Source, convert_to_source
 from streamsvm.io.opening import is_path_input
 from streamsvm.io.small_batch import SmallBatchConverter
 from streamsvm.model.fitted_model import Model
-from streamsvm.model.links import ONE_CLASS_LOSS_NAME
-from streamsvm.model.predictor import Predictor
 from streamsvm.model.storage import load_model
 from streamsvm.serving.inference import InferenceMixin
 from streamsvm.serving.job_count import resolve_job_count
-
-_COMMON_METHODS = ("predict", "predict_contributions")
-_CLASSIFIER_METHODS = (*_COMMON_METHODS, "decision_function", "predict_proba")
-_ONE_CLASS_METHODS = (*_COMMON_METHODS, "decision_function", "score_samples")
-_REGRESSOR_METHODS = (*_COMMON_METHODS, "predict_interval")
+from streamsvm.serving.methods import ModelMethods
 
 
 class ModelPredictor(InferenceMixin):
@@ -40,62 +33,59 @@ class ModelPredictor(InferenceMixin):
     """
 
     def __init__(self, model: Model, n_jobs: int | None = 1, verbose: bool | str = False) -> None:
-        self._predictor, self._small_batch_converter = Predictor(model), SmallBatchConverter(model.schema)
-        supervised_methods = _REGRESSOR_METHODS if model.classes is None else _CLASSIFIER_METHODS
-        self._methods = _ONE_CLASS_METHODS if model.loss.name == ONE_CLASS_LOSS_NAME else supervised_methods
+        self._methods, self._small_batch_converter = ModelMethods(model), SmallBatchConverter(model.schema)
         self.n_jobs, self.verbose = resolve_job_count(n_jobs), verbose
         schema = model.schema.input_schema
         self.n_features_in_, self.classes_ = schema.n_features, model.classes
         self.feature_names_in_ = np.array(schema.names, dtype=object) if schema.names else None
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return each row's label or value, with a column for each output if there are several."""
-        return self._run_inference(X, self._predict)
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Return each row's label or value, with a column for each output. A regressor also takes `return_std`."""
+        return self._predict_values(X, return_std)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return a classifier's probabilities, of shape (n_rows, n_classes)."""
-        self._check_method("predict_proba")
-        return self._run_inference(X, self._predict_proba)
+        return self._run_method(X, "predict_proba")
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Return the logarithms of a classifier's probabilities."""
+        return self._run_method(X, "predict_log_proba")
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Return a classifier's log odds, of shape (n_rows,) or (n_rows, n_classes)."""
-        self._check_method("decision_function")
-        return self._run_inference(X, self._decision_function)
+        return self._run_method(X, "decision_function")
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Return an outlier detector's scores, of shape (n_rows,)."""
-        self._check_method("score_samples")
-        return self._run_inference(X, self._score_samples)
+        return self._run_method(X, "score_samples")
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
         """Return a regressor's bounds, of shape (n_rows, 2), which contain a target with probability `coverage`."""
-        self._check_method("predict_interval")
-        return self._run_inference(X, partial(self._predict_interval, coverage=coverage), "predict_interval")
+        return self._run_method(X, "predict_interval", coverage)
 
-    def predict_contributions(self, X: Any) -> np.ndarray:
+    def predict_gradient(self, X: Any) -> np.ndarray:
+        """Return a regressor's derivative by each feature, as `StreamSVR.predict_gradient` does."""
+        return self._run_method(X, "predict_gradient")
+
+    def predict_contributions(self, X: Any) -> Any:
         """Return each feature's contribution and then the base value, as `StreamSVR.predict_contributions` does."""
-        return self._run_inference(X, self._predict_contributions)
+        return self._predict_contributions(X)
 
     def predict_to(
         self,
         X: Any,
         path: str | os.PathLike,
-        method: str = "predict",
+        method: str | Sequence[str] = "predict",
         keep: Sequence[str | int] | str | None = None,
         *,
         coverage: float = 0.9,
     ) -> None:
         """Stream the results of `method` to `path`, as `StreamSVR.predict_to` does. Open files with `open_source`."""
-        self._check_method(method)
         self._write_predictions(X, path, method, keep, coverage)
 
     @property
-    def _fitted_predictor(self) -> Predictor:
-        return self._predictor
-
-    def _check_method(self, method: str) -> None:
-        if method not in self._methods:
-            raise ValueError(f"method must be one of {list(self._methods)} for this model; got {method!r}")
+    def _fitted_methods(self) -> ModelMethods:
+        return self._methods
 
     def _create_source(self, X: Any) -> Source:
         if is_path_input(X, need_target=False):
@@ -120,8 +110,7 @@ def load_predictor(path: str | os.PathLike, *, n_jobs: int | None = 1, verbose: 
     Returns
     -------
     ModelPredictor
-        It has `predict`, `predict_proba`, `decision_function`, `predict_interval`, `predict_contributions` and
-        `predict_to`.
+        It has the estimators' prediction methods.
 
     Raises
     ------

@@ -29,7 +29,6 @@ from streamsvm.execution.journal import Journal, Record
 from streamsvm.io import Source
 from streamsvm.io.kept_columns import KeptColumns
 from streamsvm.io.table import Column
-from streamsvm.io.values import TEXT, convert_objects, convert_to_array
 from streamsvm.serving.results import ResultColumn, RowStream
 from streamsvm.serving.writers import select_output_format
 
@@ -43,6 +42,14 @@ class BlockKey(NamedTuple):
     features_hash: bytes
 
 
+class ResultField(NamedTuple):
+    """A field of the structured array of predictions, and its column in the output."""
+
+    field: str
+    name: str
+    labels: Sequence | None  # of a vector
+
+
 type BlockPredictor = Callable[[Iterator[tuple[BlockKey, np.ndarray]], Callable[[BlockKey, np.ndarray], None]], None]
 """Takes blocks of features from an iterator, and passes their predictions to a callback, in any order."""
 
@@ -51,9 +58,8 @@ def write_predictions(
     source: Source,
     path: str | os.PathLike,
     predict: Callable[[np.ndarray], np.ndarray],
+    fields: Sequence[ResultField],
     *,
-    name: str = "prediction",
-    column_labels: Sequence | None = None,
     keep: Sequence[str | int] | str | None = None,
     fingerprint: str,
     rows: int,
@@ -70,9 +76,11 @@ def write_predictions(
     if target.exists() and any(input_path.exists() and target.samefile(input_path) for input_path in source.paths):
         raise ValueError(f"{path} is the input itself: write the predictions to another file")
     keys = [] if keep is None else [keep] if isinstance(keep, str | int) else list(keep)
-    labels = () if column_labels is None else column_labels
     kept = KeptColumns(source, keys, output_format.copy_form)
-    _check_unique_names(kept.columns, [name, *(f"{name}_{label}" for label in labels)])
+    _check_unique_names(
+        kept.columns,
+        [f"{one.name}{suffix}" for one in fields for suffix in ("", *(f"_{label}" for label in one.labels or ()))],
+    )
     with annotate_disk_full_error(target), _open_journal(target) as journal:
         records = _predict_blocks(
             source, journal, predict, fingerprint, rows, progress or (lambda n: None), predict_remotely
@@ -83,11 +91,15 @@ def write_predictions(
                 ResultColumn(column.name, values, None, column)
                 for column, values in zip(kept.columns, arrays, strict=True)
             ]
-            + [ResultColumn(name, predictions.take_rows(block_size), column_labels)]
+            + _split_fields(predictions.take_rows(block_size), fields)
             for block_size, arrays in _iter_kept_batches(kept, source.n_rows, min(rows, MAX_BATCH_ROWS))
         )
         with replace_file_atomically(target) as temporary_path:
             output_format.write_file(temporary_path, batches, source)
+
+
+def _split_fields(records: np.ndarray, fields: Sequence[ResultField]) -> list[ResultColumn]:
+    return [ResultColumn(name, np.ascontiguousarray(records[field]), labels) for field, name, labels in fields]
 
 
 def _check_unique_names(columns: Sequence[Column], result_names: list[str]) -> None:
@@ -144,7 +156,7 @@ def _predict_blocks(
             first_row += len(X)
 
     def commit_block(key: BlockKey, predictions: np.ndarray) -> None:
-        payload, predictions = io.BytesIO(), _convert_object_labels(predictions)
+        payload = io.BytesIO()
         if len(records) == resumed_record_count:
             require_space(journal.path.parent, predictions[:1].nbytes * (2 * source.n_rows - row_count))
         payload.write(BLOCK_HEADER.pack(key.row_count, key.features_hash))
@@ -183,14 +195,6 @@ def _hash_features(fingerprint: str, arrays: Iterable[np.ndarray]) -> bytes:
     for array in arrays:
         digest.update(array.data)
     return digest.digest()
-
-
-def _convert_object_labels(predictions: np.ndarray) -> np.ndarray:
-    """Convert labels of type object to numbers or text, which need no pickle."""
-    if predictions.dtype != TEXT:
-        return predictions
-    labels = convert_objects(predictions)
-    return predictions.astype(str) if labels.dtype == TEXT else convert_to_array(labels)
 
 
 def _load_predictions(journal: Journal, record: Record) -> np.ndarray:

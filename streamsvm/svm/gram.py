@@ -6,27 +6,26 @@ from typing import NamedTuple
 import numpy as np
 
 from streamsvm._utils.compiled import allocate_aligned_zeros, compile_inlined, compile_strict, compile_vectorized
-from streamsvm._utils.inversion import mirror_tile
 from streamsvm._utils.simd import (
     VECTOR_LANES,
     Vector,
     broadcast_scalar,
     convert_to_float64,
     load_vector,
+    mirror_block,
     multiply_add,
     reduce_sum,
     store_vector,
 )
 from streamsvm._utils.threads import raise_if_cancelled
-from streamsvm.model.kernels import KERNELS_BY_CODE, compute_kernel_diagonal, compute_kernel_values
+from streamsvm.model.kernels import Kernel, compute_kernel_diagonal, compute_kernel_values, is_stationary
 
 MIN_CACHED_ROWS = 4
 
 
 class Gram(NamedTuple):
-    code: int
-    points: np.ndarray  # (features, n)
-    tiles: np.ndarray  # (vectors, features, lanes): the same values, in the order in which a row reads them
+    kernel: Kernel
+    tiles: np.ndarray  # (vectors, features, lanes): the points, in the order in which a row reads them
     points_by_row: np.ndarray  # (n, features)
     diagonal: np.ndarray
     rows: np.ndarray  # (slots, n)
@@ -35,38 +34,38 @@ class Gram(NamedTuple):
 
 
 class KernelCache:
-    """One worker's memory for Gram rows. Its size changes the speed and never the result."""
+    """One worker's memory for kernel matrices. `n_bytes` bounds the cached rows, and never changes a result."""
 
     def __init__(self, n_bytes: int) -> None:
-        self._max_entries = n_bytes // 4
-        self._entries = allocate_aligned_zeros(0)
-        self._current_gram: Gram | None = None
+        self._max_entries, self._entries = n_bytes // 4, allocate_aligned_zeros(0)
 
-    def get_gram(self, code: int, points: np.ndarray) -> Gram:
-        """The Gram matrix of these points, which invalidates the previous one."""
-        if self._current_gram is not None and self._current_gram.points is points and self._current_gram.code == code:
-            return self._current_gram
-        self._current_gram = None
-        n = points.shape[1]
-        slots = min(n, max(self._max_entries // n, MIN_CACHED_ROWS))
-        if len(self._entries) < slots * n:
+    def reserve_entries(self, count: int) -> np.ndarray:
+        """Return `count` float32 entries, which invalidates those returned before."""
+        if len(self._entries) < count:
             self._entries = allocate_aligned_zeros(0)  # release before growing
-            self._entries = allocate_aligned_zeros(max(slots * n, min(2 * slots * n, self._max_entries)))
+            self._entries = allocate_aligned_zeros(max(count, min(2 * count, self._max_entries)))
+        return self._entries[:count]
+
+    def create_gram(self, kernel: Kernel, points: np.ndarray) -> Gram:
+        """`points` has the shape (padded rows, features)."""
+        n, n_dims = points.shape
+        slots = min(n, max(self._max_entries // n, MIN_CACHED_ROWS))
         slot_to_row = np.full(slots + 1, -1, np.int32)
         slot_to_row[-1] = 0
-        rows = self._entries[: slots * n].reshape(slots, n)
-        diagonal, row_to_slot = compute_kernel_diagonal(code, points), np.full(n, -1, np.int32)
-        tiles = allocate_aligned_zeros(n // VECTOR_LANES, len(points), VECTOR_LANES)
-        tiles[:] = points.reshape(len(points), -1, VECTOR_LANES).swapaxes(0, 1)
-        self._current_gram = Gram(code, points, tiles, points.T.copy(), diagonal, rows, row_to_slot, slot_to_row)
-        return self._current_gram
+        rows, tiles = (
+            self.reserve_entries(slots * n).reshape(slots, n),
+            allocate_aligned_zeros(n // VECTOR_LANES, n_dims, VECTOR_LANES),
+        )
+        tiles[:] = points.reshape(-1, VECTOR_LANES, n_dims).swapaxes(1, 2)
+        diagonal = compute_kernel_diagonal(kernel, points)
+        return Gram(kernel, tiles, points, diagonal, rows, np.full(n, -1, np.int32), slot_to_row)
 
 
 @compile_inlined
 def _compute_entries(gram: Gram, i: int, start: int) -> Vector:
     """One vector of row i, from the column `start`."""
     point = gram.points_by_row[i]
-    return compute_kernel_values(gram.code, gram.tiles, np.int64(VECTOR_LANES), start * len(point), point)
+    return compute_kernel_values(gram.kernel, gram.tiles, np.int64(VECTOR_LANES), start * len(point), point)
 
 
 @compile_strict
@@ -97,7 +96,9 @@ def _fill_rows(gram: Gram, first: int, stop: int) -> None:
         for left in range(top, n, VECTOR_LANES):
             for i in range(top, top + VECTOR_LANES):
                 store_vector(rows, i * n + left, _compute_entries(gram, i, left))
-            mirror_tile(rows, top, left)
+            for column in range(left, left + VECTOR_LANES * (left != top), 8):
+                for row in range(top, top + VECTOR_LANES, 8):
+                    mirror_block(rows, row, column)
 
 
 def fill_cache(gram: Gram) -> None:
@@ -178,24 +179,10 @@ def multiply_without_cache(gram: Gram, alpha: np.ndarray) -> np.ndarray:
 
 def estimate_rounding_error(gram: Gram) -> float:
     """Return how far below 0 float32 may move an eigenvalue of a stationary kernel's matrix, or else 0."""
-    return 2.0**-24 * len(gram.diagonal) ** 0.5 * KERNELS_BY_CODE[gram.code].stationary
+    return 2.0**-24 * len(gram.diagonal) ** 0.5 * is_stationary(gram.kernel)
 
 
 def compute_rows_per_call(gram: Gram) -> int:
     """Return the row limit of one compiled call, so that Python can handle SIGINT between calls."""
-    n_dims, n = gram.points.shape
+    n, n_dims = gram.points_by_row.shape
     return VECTOR_LANES * max(1, 2**24 // (n * (n_dims + 16)))
-
-
-@compile_vectorized
-def _copy_block(gram: Gram, rows: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(rows)):
-        row = gram.rows[fetch_row(gram, rows[i], np.int64(-1))]
-        for j in range(len(columns)):
-            out[i, j] = row[np.uint64(columns[j])]
-
-
-def copy_gram_block(gram: Gram, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    out = np.empty((len(rows), len(columns)), np.float32)
-    _copy_block(gram, rows, columns, out)
-    return out

@@ -52,14 +52,13 @@ def solve_logistic(
     loss_shift: float,
     residual_cap: float,
     stop: StoppingCriteria,
-    start: Solution | None,
 ) -> Solution:
     """Minimise the entropic dual over low <= a <= high by damped Newton steps."""
     dual = _EntropicDual(target, low, high, high - low, np.where(high > low, high - low, 1.0), loss_shift, residual_cap)
     # A row that is fitted from the start has the largest curvature, so the influence function needs it in the support.
     initial = _NEGLIGIBLE_FRACTION * np.minimum(high, -low), np.zeros(len(target))
-    iterate = _build_iterate(dual, *(initial if start is None else start[:2]))
-    rounds, steps, is_verified = 0, 0, start is None or not stop.verify
+    iterate = _build_iterate(dual, *initial)
+    rounds, steps, is_verified = 0, 0, True
     while True:
         gap, primal, expected = _compute_gap(dual, iterate)
         secant_dual, violation = _build_secant_dual(dual, iterate, expected, gram.diagonal)

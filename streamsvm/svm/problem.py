@@ -1,239 +1,286 @@
-"""One region's learning problem, and a fit of it under one choice of hyper-parameters."""
+"""One region's problem: minimise ½‖f‖² + C·Σ wᵢ·L(yᵢ, offsetᵢ + intercept + f(xᵢ)) over all its rows."""
 
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from streamsvm._utils.compiled import pad_length
-from streamsvm._utils.rows import VALIDATION_FOLD, cap_point_weights
-from streamsvm.model.kernels import KERNELS
-from streamsvm.svm.cholesky import estimate_factorization_rounds, get_max_cholesky_rows, solve_ridge_systems
-from streamsvm.svm.gram import Gram, KernelCache, multiply_gram
-from streamsvm.svm.losses.base import RESIDUAL_CAP, DualParameters, Objective
-from streamsvm.svm.metric import Projection, build_kernel_points, compute_absolute_gamma, project_region
-from streamsvm.svm.solver import UNBOUNDED, Solution, StoppingCriteria
-from streamsvm.svm.task import RowBatch, Task
+from streamsvm._utils.rows import WEIGHT, RowLayout
+from streamsvm._utils.simd import VECTOR_LANES
+from streamsvm.config import SvmConfig
+from streamsvm.model.kernels import COORDINATE_LIMIT, KERNELS, Kernel, compute_kernel_diagonal
+from streamsvm.model.packing import Expansion, Quantization, make_constant_expansion, pack_expansion
+from streamsvm.model.region_evaluation import KernelConstants, make_kernel
+from streamsvm.svm.cholesky import count_factor_rows, fill_panels, multiply_panels
+from streamsvm.svm.gram import KernelCache
+from streamsvm.svm.least_squares import MAX_DIRECT_ROWS, PADDING_RIDGE, estimate_direct_work, solve_least_squares
+from streamsvm.svm.losses.base import RESIDUAL_CAP, Objective
+from streamsvm.svm.negative_weights import cancel_negative_weights
+from streamsvm.svm.solver import UNBOUNDED, StoppingCriteria
+from streamsvm.svm.task import Task
 
-NO_FOLD = -2  # matches no row
 _TARGET_LIMIT = 1e12
-SEARCH_GAP = 0.03  # candidates are only compared, never stored
-FINE_SEARCH_GAP = 0.005  # target noise inflates the objective, so candidates differ by a smaller fraction of it
-_SEARCH_ROUNDS = 12  # for each row
-_FINAL_ROUNDS = 3000
-_MIN_COUNTED_ROUNDS = 3  # per row: below this the Gram matrix dominates the cost
-_WARM_START_ROUND_FRACTION = 0.5  # of the start's rounds, that a warm start saves
-_EXACT_SOLVE_ROUND_RATIO = 2  # rounds of an exact solve over those of an approximate one
+_FINAL_ROUNDS, _SEARCH_ROUNDS = 3000, 30  # of the solver, for each row
+_VARIANCE_ROWS = 128
+_FLOAT32 = Quantization(np.dtype("<f4"))
+_INTEGER_TYPES = (np.dtype("i1"), 127), (np.dtype("<i2"), 32767)
 
 
 class Hyperparameters(NamedTuple):
-    """Automatic `gamma` and `C` are relative to the region's spread and mean weight; given ones are absolute."""
+    """An automatic `C` applies to stored weights and a target of unit spread. A given one applies to the user's."""
 
     kernel: str
     gamma: float
     C: float
-    noise: float = 0.5  # the median absolute residual over the target's spread, for automatic epsilon
-    equalization: float = 0.0  # see `project_region`
+    offset_fraction: float = 0.0  # of the base model's scores
+    smoothing: float = 0.0  # of the hyperbolic kernel
+    noise: float = 1.0  # the median size of a residual, for an automatic epsilon
 
 
-class Fit(NamedTuple):
-    hyperparameters: Hyperparameters
-    projection: Projection
-    points: np.ndarray  # (dimensions, padded rows), gamma folded in
-    gamma: float
-    C: float
-    epsilon: float
-    alpha: np.ndarray  # (outputs, padded rows)
-    scores: np.ndarray  # offsets included
-    gap: float
-    rounds: float  # of the solver, from a start at zero
-    work: float  # a count of operations: unlike time, it is the same on every run
+class RegionFit(NamedTuple):
+    expansion: Expansion
+    points: Quantization = _FLOAT32
+    coefficients: Quantization = _FLOAT32
+    kernel: str = "constant"
+    C: float = 0.0
+    gamma: float = 0.0
+    epsilon: float = 0.0
+    gap: float = 0.0
+    target_scale: float = 1.0
+    norm: float = 0.0
+    kernel_bound: float = 0.0
+    penalty: float = 0.0  # that selection="penalty" adds to each row's loss
+    work: float = 0.0  # a count of kernel entries: unlike time, it is the same on every run
+
+    def pack_words(self) -> bytes:
+        return pack_expansion(self.expansion, self.points, self.coefficients)
 
 
-class Problem:
-    """A region's rows in the solver's form: padded, centred, and with targets of unit spread."""
+class _Targets(NamedTuple):
+    """Arrays have a row for each of `outputs`, and are divided by `scale`."""
 
-    def __init__(self, sample: RowBatch, task: Task) -> None:
-        self.task, self.n_rows, self.levels = task, len(sample.target), np.array(task.levels)
-        # A few heavy rows keep their weights in the objective, and decide no statistic and no comparison.
-        capped = cap_point_weights(sample.weights, sample.features, sample.target if task.n_classes else None)
-        self._training_count = int(np.count_nonzero(sample.folds != VALIDATION_FOLD))  # such rows come last
-        self.weight_mean = float(capped[: self._training_count].sum()) / self._training_count
-        self.weights = self._pad_column(sample.weights) / self.weight_mean
-        self.validation_weights = self._pad_column(capped) / self.weight_mean
-        self.folds = self._pad_column(sample.folds, fill=-1)
-        self._features, self._projections = sample.features, dict[float, Projection]()
-        self._latest_points: tuple[Hyperparameters | None, Any] = None, None
-        self.scale = self.spread = 1.0
-        if task.n_classes:
-            self._prepare_class_targets(self._pad_column(sample.target))
+    outputs: np.ndarray
+    y: np.ndarray
+    offsets: np.ndarray  # including the intercepts
+    intercepts: np.ndarray
+    absent: float  # the intercept of a class that no row has
+    scale: float
+    spread: float  # 0 for one class or equal residuals
+
+
+@dataclass(frozen=True, eq=False)
+class RegionSolver:
+    """What all regions share. It depends on the rows' columns only through `layout`."""
+
+    task: Task
+    config: SvmConfig
+    layout: RowLayout
+    metric: np.ndarray  # as in `Regions`
+    weight_unit: float  # the user's weight that corresponds to a stored weight of 1
+
+    def get_kernel_constants(self, hyperparameters: Hyperparameters) -> KernelConstants:
+        return KernelConstants(hyperparameters.smoothing, self.config.coef0, self.config.degree)
+
+    def fit_region(
+        self, rows: np.ndarray, hyperparameters: Hyperparameters, cache: KernelCache, search_gap: float | None = None
+    ) -> RegionFit:
+        """Solve to `tol`, or approximately to `search_gap`."""
+        features = self.layout.get_features(rows)
+        if rows[:, WEIGHT].min() <= 0:
+            rows = cancel_negative_weights(rows, self.project_features(features), self.layout)
+            features = self.layout.get_features(rows)
+        weights = rows[:, WEIGHT].astype(np.float64)
+        targets = self._prepare_targets(rows, weights, hyperparameters.offset_fraction)
+        if not self.config.is_unscaled and (not targets.spread or is_one_point(features)):
+            return self.fit_constant(rows, hyperparameters)
+        return self._solve_svm(self.project_features(features), targets, weights, hyperparameters, cache, search_gap)
+
+    def fit_constant(self, rows: np.ndarray, hyperparameters: Hyperparameters) -> RegionFit:
+        """Return the best constant, which is exact for one point or for equal residuals."""
+        task, weights = self.task, rows[:, WEIGHT].astype(np.float64)
+        outputs, y, offsets, intercepts, absent, scale, _ = self._prepare_targets(
+            rows, weights, hyperparameters.offset_fraction
+        )
+        epsilon, values = self._get_epsilon(hyperparameters), intercepts * scale
+        if task.has_residuals:
+            residuals = zip((y - offsets) * scale, task.levels, strict=True)
+            values += [task.loss.fit_best_constant(row, weights, level, epsilon) for row, level in residuals]
+        return RegionFit(make_constant_expansion(outputs, values, absent), epsilon=epsilon)
+
+    def project_features(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.metric if len(self.metric) else features
+
+    def _get_epsilon(self, hyperparameters: Hyperparameters) -> float:
+        task = self.task
+        return task.loss.epsilon_fraction * hyperparameters.noise if task.epsilon is None else task.epsilon
+
+    def _prepare_targets(self, rows: np.ndarray, weights: np.ndarray, offset_fraction: float) -> _Targets:
+        """Where an intercept has no closed form, the offsets replace their fraction of the best constant."""
+        task, loss, is_unscaled = self.task, self.task.loss, self.config.is_unscaled
+        y, outputs = self.layout.get_targets(rows).T.astype(np.float64, order="C"), np.arange(task.output_count)
+        if task.class_count > 2:
+            outputs = np.flatnonzero(np.bincount(y[0].astype(np.intp)))
+        y = np.where(y == outputs[:, None] + (task.class_count == 2), 1.0, -1.0) if task.class_count else y
+        y, offsets = y.repeat(len(outputs) // len(y), axis=0), np.zeros((len(outputs), len(rows)))
+        if offset_fraction:
+            offsets += offset_fraction * self.layout.get_offsets(rows).T[outputs]
+        absent, is_varied = -1.0, not is_one_point((y if task.class_count else y - offsets).T)
+        if task.has_residuals or loss.is_least_squares:
+            intercepts, spread = loss.estimate_intercepts_and_spread(y - offsets, weights, np.array(task.levels))
+            spread *= is_varied
+        elif task.class_count:
+            row_count = weights.sum() / min(weights.min(), 1 / self.weight_unit)
+            scores = loss.compute_class_scores(np.append((y > 0) @ weights / weights.sum(), 0), row_count)
+            intercepts, absent, spread = (1 - offset_fraction) * scores[:-1], scores[-1], float(is_varied)
         else:
-            self._prepare_regression_targets(self._pad_column(sample.target))
-        if task.is_unscaled:
-            self.intercepts = np.zeros(len(self.outputs))
-        self.offsets = self.intercepts[:, None].repeat(self.y.shape[1], axis=1)
+            intercepts = (1 - offset_fraction) * loss.estimate_intercepts_and_spread(y, weights, np.array(task.levels))[
+                0
+            ]
+            spread = float(is_varied)
+        if is_unscaled:
+            intercepts, absent = np.zeros(len(outputs)), -1.0
+        scale = spread if task.has_residuals and spread and not is_unscaled else 1.0
+        y, offsets = (y / scale).clip(-_TARGET_LIMIT, _TARGET_LIMIT), (offsets + intercepts[:, None]) / scale
+        return _Targets(outputs, y, offsets, intercepts / scale, (1 - offset_fraction) * absent, scale, spread / scale)
 
-    def get_projection(self, equalization: float) -> Projection:
-        if equalization not in self._projections:
-            task, is_trained = self.task, all(KERNELS[name].stationary for name in self.task.kernels)
-            # Threads share a problem among its folds, and a warm start needs the identical object: the first one stays.
-            self._projections.setdefault(
-                equalization, project_region(self._features, task.metric, equalization, is_trained)
+    def _solve_svm(
+        self,
+        coordinates: np.ndarray,
+        targets: _Targets,
+        weights: np.ndarray,
+        hyperparameters: Hyperparameters,
+        cache: KernelCache,
+        search_gap: float | None,
+    ) -> RegionFit:
+        config, loss, (row_count, dimension_count) = self.config, self.task.loss, coordinates.shape
+        kernel_type = KERNELS[hyperparameters.kernel]
+        kernel = make_kernel(kernel_type.code, self.get_kernel_constants(hyperparameters))
+        is_direct = loss.is_least_squares and row_count <= MAX_DIRECT_ROWS
+        centre = np.zeros(dimension_count, np.float32)
+        if kernel_type.stationary or config.normalizes_regions:  # inner products need the encoder's origin
+            centre = np.ones(row_count, np.float32) @ coordinates / row_count
+        points = np.zeros(
+            (-(-row_count // VECTOR_LANES) * VECTOR_LANES if is_direct else pad_length(row_count), dimension_count),
+            np.float32,
+        )
+        np.subtract(coordinates, centre, out=points[:row_count])
+        factor = hyperparameters.gamma**kernel_type.gamma_power
+        if config.normalizes_regions:
+            factor /= math.sqrt(np.square(points, dtype=np.float64).sum() / row_count) or 1.0
+        points *= np.float32(factor)
+        if (radius := float(np.abs(points).max())) > COORDINATE_LIMIT:
+            points.clip(-COORDINATE_LIMIT, COORDINATE_LIMIT, out=points)
+
+        cost = hyperparameters.C * (self.weight_unit if config.c_values else loss.get_cost_unit(targets.spread or 1.0))
+        if not (config.c_values or kernel_type.stationary):
+            cost /= max(float(compute_kernel_diagonal(kernel, points[:row_count]).mean()), 1e-30)
+        costs, epsilon = cost * weights, self._get_epsilon(hyperparameters)
+        point_type = coefficient_type = _FLOAT32
+        if is_direct:
+            point_type = self._round_points(points, radius, 0.5 / costs.max()) if config.is_automatic else _FLOAT32
+            ridges, residuals = np.full(len(points), PADDING_RIDGE), np.zeros((len(targets.y), len(points)))
+            ridges[:row_count], residuals[:, :row_count] = 0.5 / costs, targets.y - targets.offsets
+            alpha, fitted, gap, coefficient_type = solve_least_squares(
+                kernel, points, residuals, ridges, config.tol, cache, not config.is_automatic
             )
-        return self._projections[equalization]
-
-    def _get_kernel_points(self, hyperparameters: Hyperparameters, start: Fit | None) -> tuple[np.ndarray, float]:
-        """Return the same array for each fold and C, by which the kernel cache recognises its Gram matrix."""
-        key, (latest_key, latest) = hyperparameters._replace(C=0, noise=0), self._latest_points
-        if key == latest_key:
-            return latest
-        if start is not None:
-            points, gamma = start.points, start.gamma
+            work = estimate_direct_work(row_count) * (2 if coefficient_type.dtype.itemsize == 8 else 1)
         else:
-            kernel, projection = KERNELS[hyperparameters.kernel], self.get_projection(hyperparameters.equalization)
-            gamma = key.gamma if self.task.gammas else compute_absolute_gamma(projection, kernel, key.gamma)
-            points = build_kernel_points(projection, kernel, gamma)
-        self._latest_points = key, (points, gamma)
-        return points, gamma
+            stop = self._build_stopping_criteria(targets, kernel_type.stationary, search_gap)
+            alpha, fitted, gap, rounds = self._descend_coordinates(kernel, points, targets, costs, epsilon, stop, cache)
+            work = row_count**2 + rounds * (row_count + 600) / 2
 
-    def _pad_column(self, column: np.ndarray, fill: float = 0.0) -> np.ndarray:
-        out = np.empty((pad_length(self.n_rows), *column.shape[1:]))
-        out[: self.n_rows], out[self.n_rows :] = column, fill
-        return out
-
-    def _prepare_class_targets(self, codes: np.ndarray) -> None:
-        task, count = self.task, self._training_count
-        self.outputs = np.array([0]) if task.n_classes == 2 else np.unique(codes[: self.n_rows]).astype(np.int64)
-        is_positive = codes == self.outputs[:, None] + (task.n_classes == 2)
-        self.y = np.where(is_positive, 1.0, -1.0)
-        self.intercepts = task.loss.compute_class_scores(
-            is_positive[:, :count] @ self.validation_weights[:count] / count, count
+        norm, penalty = math.sqrt(max(np.vecdot(alpha, fitted).max(), 0.0)), 0.0
+        if config.penalty_strength:  # it bounds the Rademacher complexity of the ball that holds f
+            unit = (targets.scale * (targets.spread or 1.0)) ** loss.error_degree / (targets.spread or 1.0)
+            penalty = (
+                config.penalty_strength
+                * norm
+                * unit
+                * math.sqrt(_estimate_variance(kernel, points[:row_count]) / row_count)
+            )
+        (support,) = alpha[:, :row_count].any(axis=0).nonzero()
+        expansion = Expansion(
+            kernel.code,
+            np.arange(dimension_count),
+            centre,
+            np.full(dimension_count, np.float32(factor)),
+            points[support].T,
+            targets.outputs,
+            alpha[:, support] * targets.scale,
+            targets.intercepts * targets.scale,
+            targets.absent,
+        )
+        return RegionFit(
+            expansion,
+            point_type,
+            coefficient_type._replace(step=coefficient_type.step * targets.scale),
+            hyperparameters.kernel,
+            cost / self.weight_unit,
+            hyperparameters.gamma,
+            epsilon,
+            gap,
+            targets.scale,
+            norm,
+            1.0 if kernel_type.stationary else np.inf,
+            penalty,
+            work,
         )
 
-    def _prepare_regression_targets(self, values: np.ndarray) -> None:
-        task, count = self.task, self._training_count
-        unpadded, weights = values[:count], self.validation_weights[:count]
-        intercepts, spread = task.loss.estimate_intercepts_and_spread(unpadded, weights, self.levels)
-        self.outputs = np.arange(len(self.levels))
-        self.scale = 1.0 if task.is_unscaled else spread or 1.0
-        self.spread, self.intercepts = spread / self.scale or 1.0, intercepts / self.scale
-        self.y = np.empty((len(self.levels), len(values)))
-        np.minimum(np.maximum(values.T / self.scale, -_TARGET_LIMIT), _TARGET_LIMIT, out=self.y)
+    def _round_points(self, points: np.ndarray, radius: float, ridge: float) -> Quantization:
+        """Round the points in place, to the narrowest integers whose step changes f by much less than the noise."""
+        for dtype, limit in _INTEGER_TYPES:
+            if 0 < (step := np.float32(radius / limit)) <= self.config.max_rounding_step * math.sqrt(ridge):
+                points[:] = np.rint(points / step) * step
+                return Quantization(dtype, float(step))
+        return _FLOAT32
 
-    def get_epsilon(self, hyperparameters: Hyperparameters) -> float:
-        automatic_epsilon = self.task.loss.epsilon_fraction * hyperparameters.noise * self.spread
-        return automatic_epsilon if self.task.epsilon is None else self.task.epsilon / self.scale
-
-    def _build_dual_parameters(self, output: int, epsilon: float) -> DualParameters:
-        level = self.levels[0 if self.task.loss.is_classification else output]
-        return self.task.loss.build_dual_parameters(self.y[output], level, epsilon)
-
-    def build_leading_gram(self, hyperparameters: Hyperparameters, row_count: int, kernel_cache: KernelCache) -> Gram:
-        """Return the Gram matrix of the first `row_count` rows, and of their padding."""
-        points = self._get_kernel_points(hyperparameters, None)[0][:, : pad_length(row_count)].copy()
-        return kernel_cache.get_gram(KERNELS[hyperparameters.kernel].code, points)
-
-    def compute_constant_gradient(self, output: int, hyperparameters: Hyperparameters) -> np.ndarray:
-        """Return each row's weighted negative gradient at the output's intercept."""
-        dual = self._build_dual_parameters(output, self.get_epsilon(hyperparameters))
-        return self.weights * self.task.loss.compute_negative_gradient(dual, self.y[output], self.offsets[output])
-
-    def compute_validation_losses(self, fit: Fit, rows: np.ndarray) -> np.ndarray:
-        """Weighted validation losses of these rows, in units of the target's spread."""
-        y, scores = self.y[:, rows] / self.spread, fit.scores[:, rows] / self.spread
-        return self.validation_weights[rows] * self.task.loss.compute_validation_loss(y, scores, self.levels)
-
-    def fit(
-        self,
-        hyperparameters: Hyperparameters,
-        kernel_cache: KernelCache,
-        *,
-        fold: int | None,
-        start: Fit | None = None,
-        search_gap: float = SEARCH_GAP,
-    ) -> Fit:
-        """Fit approximately without the rows of one fold or, where `fold` is None, exactly on all rows."""
-        task, kernel = self.task, KERNELS[hyperparameters.kernel]
-        projection = self.get_projection(hyperparameters.equalization)
-        if start and (start.projection is not projection or start.hyperparameters[:2] != hyperparameters[:2]):
-            start = None
-        points, gamma = self._get_kernel_points(hyperparameters, start)
-        gram = kernel_cache.get_gram(kernel.code, points)
-        if task.costs:
-            cost = hyperparameters.C * task.weight_unit * self.weight_mean
-        else:
-            cost = hyperparameters.C * task.loss.get_cost_unit(self.spread)
-            cost /= 1.0 if kernel.stationary else max(float(gram.diagonal[: self.n_rows].mean()), 1e-30)
-        costs = cost * self.weights * (1.0 if fold is None else self.folds != fold)
-        epsilon = self.get_epsilon(hyperparameters)
-
-        search_stop = StoppingCriteria(search_gap, UNBOUNDED, _SEARCH_ROUNDS * len(costs), False)
-        stop = self._build_final_stopping_criteria(kernel.stationary) if fold is None else search_stop
-        if start is not None and start.hyperparameters.C > hyperparameters.C:
-            start = None  # a closer fit is a poor start for a smoother one
-        solutions = self._solve_outputs(gram, costs, epsilon, stop, start)
-        alpha = np.array([solution.alpha for solution in solutions])
-        scores = np.array([solution.fitted for solution in solutions]) + self.offsets
-        n_dims, n = points.shape
-        # A solve that reached its round limit counts the estimated rounds to convergence.
-        rounds = sum(solution.rounds * max(1.0, solution.gap / max(stop.gap, SEARCH_GAP)) for solution in solutions)
-        rounds += 0 if start is None else start.rounds * _WARM_START_ROUND_FRACTION
-        support_count = np.count_nonzero(alpha.any(axis=0))
-        solver_work = max(_EXACT_SOLVE_ROUND_RATIO * rounds, _MIN_COUNTED_ROUNDS * n)
-        work = n * (support_count * (1 + n_dims / 16) + solver_work + 300)
-        gap = max(solution.gap for solution in solutions)
-        user_cost = cost / (task.weight_unit * self.weight_mean)
-        return Fit(hyperparameters, projection, points, gamma, user_cost, epsilon, alpha, scores, gap, rounds, work)
-
-    def _solve_outputs(
-        self, gram: Gram, costs: np.ndarray, epsilon: float, stop: StoppingCriteria, start: Fit | None
-    ) -> list[Solution]:
-        """Once an output takes more than its part of the time of a factorisation, it and the rest start from one."""
-        loss, output_count, rows = self.task.loss, len(self.outputs), costs.nonzero()[0]
-        may_factorize = loss.is_least_squares and len(rows) <= get_max_cholesky_rows(output_count)
-        starts: list[Solution | None] = [None] * output_count
-        if start is not None:
-            starts = [Solution(*pair, 1.0, 0) for pair in zip(start.alpha, start.scores - self.offsets, strict=True)]
-        solutions: list[Solution] = []
-        factorization_rounds, spent_rounds = estimate_factorization_rounds(len(rows)), 0
-        while (output := len(solutions)) < output_count:
-            part = int(factorization_rounds / (output_count - output)) if may_factorize else stop.rounds
-            limited = stop._replace(rounds=min(part, stop.rounds))
-            solution = self._solve_output(gram, output, costs, epsilon, limited, starts[output])
-            if solution.rounds < limited.rounds or limited == stop:
-                solutions.append(solution)
-                continue
-            ridges = loss.build_dual_parameters(self.y[0], 0.5, 0.0).ridge / costs[rows]
-            targets, may_factorize = (self.y - self.offsets)[output:, rows], False
-            starts[output:] = solve_ridge_systems(gram, rows, ridges, targets) or starts[output:]
-            spent_rounds = solution.rounds + int(factorization_rounds)
-        return [solutions[0]._replace(rounds=solutions[0].rounds + spent_rounds), *solutions[1:]]
-
-    def _build_final_stopping_criteria(self, stationary: bool) -> StoppingCriteria:
-        n, tol = len(self.weights), self.task.tol
+    def _build_stopping_criteria(
+        self, targets: _Targets, is_stationary: bool, search_gap: float | None
+    ) -> StoppingCriteria:
+        y, tol, violation = targets.y[0], self.config.tol, UNBOUNDED
+        if search_gap is not None:
+            return StoppingCriteria(search_gap, violation, _SEARCH_ROUNDS * len(y), False)
         # A small gap bounds the objective. Unscaled fits guarantee the minimiser, so they also bound each row's error.
-        violation = UNBOUNDED
-        if self.task.is_unscaled:
-            y = self.y[0, : self.n_rows]
-            spread = min(self.spread, float(np.quantile(np.abs(y - np.median(y)), 0.9)) or np.inf)
+        if self.config.is_unscaled:
+            spread = min(targets.spread or 1.0, float(np.quantile(np.abs(y - np.median(y)), 0.9)) or np.inf)
             # New points err by up to 20 times as much, and by more where the kernel grows away from the rows.
-            violation = tol * max(min(spread, 1.0), 0.01 * spread) * (0.25 if stationary else 0.05)
-        return StoppingCriteria(tol, violation, _FINAL_ROUNDS * max(n, 1024), True)
+            violation = tol * max(min(spread, 1.0), 0.01 * spread) * (0.25 if is_stationary else 0.05)
+        return StoppingCriteria(tol, violation, _FINAL_ROUNDS * max(len(y), 1024), True)
 
-    def _solve_output(
+    def _descend_coordinates(
         self,
-        gram: Gram,
-        output: int,
+        kernel: Kernel,
+        points: np.ndarray,
+        targets: _Targets,
         costs: np.ndarray,
         epsilon: float,
         stop: StoppingCriteria,
-        start: Solution | None,
-    ) -> Solution:
-        loss, y, offset = self.task.loss, self.y[output], self.offsets[output]
-        dual = self._build_dual_parameters(output, epsilon)
-        cap = RESIDUAL_CAP * self.spread
-        if (
-            start is not None
-            and ((alpha := start.alpha.clip(costs * dual.low, costs * dual.high)) != start.alpha).any()
-        ):
-            start = Solution(alpha, multiply_gram(gram, alpha), 1.0, 0)  # it was fitted with other costs
-        return loss.minimize_objective(gram, Objective(dual, y, offset, costs, cap), stop, start)
+        cache: KernelCache,
+    ) -> tuple[np.ndarray, np.ndarray, float, float]:
+        """Solve each output on one Gram matrix. Return the coefficients, f, the largest gap and the rounds."""
+        task, gram, solutions = self.task, cache.create_gram(kernel, points), []
+        y, offsets, padded_costs = padded = np.zeros((3, len(points)))
+        for output in range(len(targets.outputs)):
+            padded[:, : len(costs)] = targets.y[output], targets.offsets[output], costs
+            level = task.levels[0 if task.class_count else output]
+            dual = task.loss.build_dual_parameters(y, level, epsilon / targets.scale)
+            objective = Objective(dual, y, offsets, padded_costs, RESIDUAL_CAP * (targets.spread or 1.0))
+            solutions.append(task.loss.minimize_objective(gram, objective, stop))
+        alpha, fitted, gaps, rounds = map(np.array, zip(*solutions, strict=True))
+        # A solve that reached its round limit counts the estimated rounds to convergence.
+        return alpha, fitted, float(gaps.max()), float(rounds @ np.maximum(gaps / stop.gap, 1.0))
+
+
+def _estimate_variance(kernel: Kernel, points: np.ndarray) -> float:
+    """Return the variance of the points in the kernel's feature space, from a sample."""
+    sample = points[np.linspace(0, len(points) - 1, _VARIANCE_ROWS).astype(np.intp)]
+    panels, products = np.empty((count_factor_rows(len(sample)), VECTOR_LANES), np.float32), np.empty(len(sample))
+    fill_panels(kernel, sample.T.copy(), sample, panels)
+    multiply_panels(panels, np.full(len(sample), 1 / len(sample)), products)
+    return max(float(compute_kernel_diagonal(kernel, sample).mean() - products.mean()), 0.0)
+
+
+def is_one_point(features: np.ndarray) -> bool:
+    return features[0].tolist() == features[-1].tolist() and not np.count_nonzero(features != features[0])

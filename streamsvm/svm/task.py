@@ -1,64 +1,87 @@
-"""The settings that all regions share, and one region's training rows."""
+"""The learning problem: a loss, and the outputs that it applies to. Arrays have a row for each output."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from streamsvm.model.combination import count_outputs
-from streamsvm.model.kernels import KERNELS
+from streamsvm.model.links import compute_softmax
+from streamsvm.svm.link_loss import LOGISTIC, RESIDUAL, SOFTMAX, TWEEDIE, LinkLoss
 from streamsvm.svm.losses import Loss
+
+_MIN_RESIDUAL_SCALE = 1e-6  # of an encoded target, whose typical size is 1
+_CLASS_PSEUDOCOUNT = 0.1  # in mean weights: it keeps the log odds of an absent class finite
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """`y` is a row of class codes, or a row of values for each target."""
+
     loss: Loss
-    n_classes: int  # 0 for regression
-    levels: tuple[float, ...]
-    epsilon: float | None  # in encoded target units; None is automatic
-    kernels: tuple[str, ...]  # empty is automatic, as for costs and gammas
-    costs: tuple[float, ...]
-    gammas: tuple[float, ...]
-    is_unscaled: bool  # no offset, no target scale and no calibration
-    selection: str
-    tol: float
-    weight_unit: float  # the user's weight that corresponds to a stored weight of 1
-    metric: np.ndarray | None = None  # a matrix or a diagonal that maps encoded features to coordinates
-    target_count: int = 1  # with several, `levels` has an entry for each
+    class_count: int  # 0 for regression
+    levels: tuple[float, ...]  # a multi-output task has 0.5 for each target
+    target_count: int = 1
+    epsilon: float | None = None  # in encoded target units; None is automatic
 
     @property
-    def n_outputs(self) -> int:
-        return count_outputs(self.n_classes, self.levels)
-
-    def count_features(self, encoded_count: int) -> int:
-        """Return how many of the encoded features the metric uses."""
-        return encoded_count if self.metric is None else int(self.metric.reshape(encoded_count, -1).any(axis=1).sum())
+    def output_count(self) -> int:
+        return count_outputs(self.class_count, self.levels)
 
     @property
-    def is_automatic(self) -> bool:
-        """Whether the user left every hyperparameter to validation."""
-        return not (self.kernels or self.costs or self.gammas or self.is_unscaled) and self.selection == "validation"
+    def has_residuals(self) -> bool:
+        """Whether the loss depends on the target only through its difference from the score."""
+        return not self.class_count and not self.loss.link.is_multiplicative
 
-    @property
-    def is_fixed(self) -> bool:
-        """Whether nothing is left for validation to choose or calibrate."""
-        one_gamma = len(self.gammas) == 1 or all(not KERNELS[kernel].gamma_power for kernel in self.kernels)
-        known_epsilon = self.epsilon is not None or not self.loss.epsilon_fraction
-        return self.is_unscaled and len(self.kernels) == len(self.costs) == 1 and one_gamma and known_epsilon
+    def make_link_loss(self, residuals: np.ndarray | None = None) -> LinkLoss:
+        """A robust loss follows the size of `residuals`, or else that of the target."""
+        levels = np.full(self.output_count, self.levels if self.loss.has_level else 0.5, np.float32)
+        if self.class_count:
+            return LinkLoss(LOGISTIC if self.class_count == 2 else SOFTMAX, levels)
+        if self.loss.link.is_multiplicative:
+            return LinkLoss(TWEEDIE, levels, power=2.0 - self.loss.error_degree)
+        if not self.loss.is_robust:
+            return LinkLoss(RESIDUAL, levels)
+        scale = 1.0 if residuals is None else estimate_residual_scale(residuals)
+        width = self.epsilon if self.loss.epsilon_fraction and self.epsilon else self.loss.link_smoothing * scale
+        return LinkLoss(RESIDUAL, levels, width, scale)
+
+    def fit_link_constant(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        if not self.class_count:
+            targets = np.broadcast_to(y.astype(np.float64), (self.output_count, len(weights)))
+            return self.loss.estimate_intercepts_and_spread(targets, weights, np.array(self.levels))[0]
+        totals = np.bincount(y[0].astype(np.intp), weights, self.class_count).clip(min=0)
+        logs = np.log(totals + _CLASS_PSEUDOCOUNT * np.abs(weights).mean())
+        return logs[1:] - logs[:1] if self.class_count == 2 else logs - logs.max()
+
+    def expand_targets(self, y: np.ndarray) -> np.ndarray:
+        """Return the targets of the regions' outputs. Classes are -1 and +1."""
+        if self.class_count:
+            return np.where(y == np.arange(self.class_count == 2, self.class_count)[:, None], 1.0, -1.0)
+        return np.broadcast_to(y, (self.output_count, y.shape[1]))
+
+    def make_directions(self, max_count: int) -> np.ndarray:
+        """Return a map from the outputs to a few responses: random for many outputs, and the mean for quantiles."""
+        if self.target_count == 1 and not self.class_count:
+            return np.full((self.output_count, 1), 1 / self.output_count)
+        if self.output_count <= max_count:
+            return np.eye(self.output_count)
+        return np.random.default_rng(0).standard_normal((self.output_count, max_count))
+
+    def project_targets(self, targets: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """Return `expand_targets(targets.T).T @ directions` in float32, without an array of all classes."""
+        if self.class_count > 2:
+            return (2 * directions - directions.sum(axis=0)).astype(np.float32)[targets[:, 0].astype(np.intp)]
+        return (self.expand_targets(targets.T).T @ directions).astype(np.float32)
+
+    def compute_expected_targets(self, scores: np.ndarray) -> np.ndarray:
+        """Convert scores on the link scale to the units of `expand_targets`."""
+        if self.class_count:
+            return np.tanh(0.5 * scores) if self.class_count == 2 else 2 * compute_softmax(scores) - 1
+        return self.loss.link.compute_means(scores)
 
 
-class RowBatch(NamedTuple):
-    """The rows of one region."""
-
-    features: np.ndarray  # (rows, features)
-    target: np.ndarray  # values or class codes; (rows, targets) for several targets
-    weights: np.ndarray
-    folds: np.ndarray
-    owned_count: int  # the leading rows that the region owns; the rest are overlap rows
-
-    def select_rows(self, rows: np.ndarray) -> RowBatch:
-        return RowBatch(self.features[rows], self.target[rows], self.weights[rows], self.folds[rows], 0)
-
-    def append_rows(self, other: RowBatch) -> RowBatch:
-        features, target, weights, folds = map(np.concatenate, zip(self[:4], other[:4], strict=True))
-        return RowBatch(features, target, weights, folds, self.owned_count)
+def estimate_residual_scale(residuals: np.ndarray) -> float:
+    """Return the median size of the residuals that are not 0."""
+    sizes = np.abs(residuals).ravel()
+    sizes = sizes[sizes > _MIN_RESIDUAL_SCALE]
+    return float(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]) if len(sizes) else _MIN_RESIDUAL_SCALE

@@ -46,12 +46,12 @@ def compute_derivatives(power: float, y: np.ndarray, scores: np.ndarray | float)
     return observed - expected, (power - 1) * observed + (2 - power) * expected
 
 
-def solve_tweedie(gram: Gram, objective: TweedieObjective, stop: StoppingCriteria, start: Solution | None) -> Solution:
+def solve_tweedie(gram: Gram, objective: TweedieObjective, stop: StoppingCriteria) -> Solution:
     """Minimise the objective by damped Newton steps."""
     power, y, offsets, costs, low, high = objective
-    alpha, fitted = np.zeros((2, len(y))) if start is None else start[:2]
+    alpha, fitted = np.zeros((2, len(y)))
     primal = _compute_primal(objective, alpha, fitted)
-    rounds, steps, is_verified = 0, 0, start is None or not stop.verify
+    rounds, steps, is_verified = 0, 0, True
     while True:
         gradients, hessians = compute_derivatives(power, y, offsets + fitted)
         hessians = np.maximum(hessians, _MIN_HESSIAN)

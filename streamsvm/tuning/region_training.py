@@ -1,204 +1,143 @@
-"""Training one region: adapt the shared hyperparameters where that is asked for, then solve exactly on all rows."""
+"""Training regions, and joining their records. Validation and the final model share this code."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import xxhash
 
-from streamsvm._utils.rows import FOLD, WEIGHT, get_features, get_targets
-from streamsvm.model.kernels import KERNELS
-from streamsvm.model.packing import SUMMARY, Expansion, make_constant_expansion, pack_expansion
-from streamsvm.partitioning.overlap import GatheredRows
+from streamsvm._utils.rows import FOLD, WEIGHT
+from streamsvm._utils.threads import raise_if_cancelled
+from streamsvm.config import SearchConfig
+from streamsvm.execution.work_directory import RecordStore
+from streamsvm.model.packing import SUMMARY, make_constant_expansion, measure_scratch
+from streamsvm.model.region_buffer import collect_region_buffer
+from streamsvm.model.region_evaluation import Queries, add_region_scores
+from streamsvm.model.regions import Regions
+from streamsvm.model.tree import Forest, build_forest
+from streamsvm.partitioning.overlap import RegionRows
 from streamsvm.svm.gram import KernelCache
-from streamsvm.svm.problem import SEARCH_GAP, Fit, Hyperparameters, Problem
-from streamsvm.svm.task import RowBatch, Task
-from streamsvm.tuning.search import (
-    AUTOMATIC_KERNELS,
-    MODERATE_COST,
-    AcceptanceRule,
-    Candidate,
-    Search,
-    make_initial_hyperparameters,
-    make_validation_split,
+from streamsvm.svm.problem import Hyperparameters, RegionFit, RegionSolver
+from streamsvm.tuning.search import Candidate, Search
+
+RECORD_HEADER = np.dtype(
+    [("summary", SUMMARY), ("reach", "<f8"), ("penalty", "<f8"), ("work", "<f8"), ("digest", "<u8")]
 )
-from streamsvm.tuning.signal_detection import has_signal
+"""A region's record is this header, then its packed model. `digest` is that of its rows."""
 
 MIN_VALIDATION_ROWS = 8
-MAX_DENSE_DIMENSIONS = 2  # rows lie densely in so few, and the kernel's smoothness matters far more than in many
-_MAX_DENSE_FOLDS, _DENSE_VALIDATION_ROWS = 3, 300
-_DENSE_SEARCH_GAP = 0.01
-_REGION_RULE = AcceptanceRule(standard_errors=0.7, cost_penalty=0.003)
-_PENALTY_RULE = AcceptanceRule(standard_errors=0.0, cost_penalty=0.0)
-_SMOOTHER_KERNEL_RULE = AcceptanceRule(standard_errors=-1.0, cost_penalty=0.0)
 
 
-class RegionPlan(NamedTuple):
-    """What the tuning regions decide for all regions."""
-
+@dataclass(frozen=True, eq=False)
+class RegionTrainer:
+    solver: RegionSolver
     hyperparameters: Hyperparameters
-    adapts_all: bool = False  # whether each region continues the search
-    adapts_dense: bool = False  # the same, for regions of few dimensions
-    is_constant: bool = False  # the regions add nothing to the base model
+    region_size: int
+    search: SearchConfig
+    is_final: bool = True  # otherwise the solves are approximate, and no region searches
+
+    def train_region(self, region: RegionRows, cache: KernelCache) -> bytes:
+        """Return the region's record."""
+        raise_if_cancelled()
+        rows, solver, hyperparameters, validation_loss = region.rows, self.solver, self.hyperparameters, np.nan
+        if region.owned_count > self.region_size:  # only a single point exceeds the cap
+            fit = solver.fit_constant(rows, hyperparameters)
+        else:
+            if self.is_final and solver.config.has_lists:
+                hyperparameters, validation_loss = self._adapt_hyperparameters(rows, cache)
+            fit = solver.fit_region(rows, hyperparameters, cache, None if self.is_final else self.search.search_gap)
+        weight = rows[:, WEIGHT].sum(dtype=np.float64) * solver.weight_unit
+        return _pack_record(
+            fit, (len(rows), region.owned_count), weight, validation_loss, region.reach, compute_row_digest(region)
+        )
+
+    def _adapt_hyperparameters(self, rows: np.ndarray, cache: KernelCache) -> tuple[Hyperparameters, float]:
+        """Continue the search on this region alone. Also return the mean loss on its held-out rows."""
+        solver, task, layout = self.solver, self.solver.task, self.solver.layout
+        training, held_out = rows[rows[:, FOLD] != 0], rows[rows[:, FOLD] == 0]
+        training, held_out = (rows, rows) if solver.config.penalty_strength else (training, held_out)
+        if min(len(training), len(held_out)) < MIN_VALIDATION_ROWS:
+            return self.hyperparameters, np.nan
+        y, weights = task.expand_targets(layout.get_targets(held_out).T), held_out[:, WEIGHT]
+
+        def evaluate(hyperparameters: Hyperparameters) -> Candidate:
+            fit = solver.fit_region(training, hyperparameters, cache, self.search.search_gap)
+            scores = _predict_rows(solver, fit, hyperparameters, held_out)
+            losses = task.loss.compute_validation_losses(y, scores, np.array(task.levels)) + fit.penalty
+            return Candidate(hyperparameters, weights * losses, 1.0, hyperparameters.noise)
+
+        search = Search(
+            evaluate, evaluate(self.hyperparameters), solver.config, self.search, task.loss.is_least_squares
+        )
+        search.search_kernels(solver.config.kernels)
+        return search.best.hyperparameters, float(search.best.losses.sum() / weights.sum())
 
 
-class TrainedRegion(NamedTuple):
-    summary: np.ndarray  # one SUMMARY record
-    words: np.ndarray  # the packed model
+def _pack_record(
+    fit: RegionFit, row_counts: tuple[int, int], weight: float, validation_loss: float, reach: float, digest: int
+) -> bytes:
+    counts = *row_counts, *fit.expansion.points.shape[::-1]
+    summary = *counts, fit.kernel, fit.C, fit.gamma, fit.epsilon, fit.gap, validation_loss, weight, fit.target_scale
+    header = (*summary, 1.0, fit.norm, fit.kernel_bound), reach, fit.penalty, fit.work, digest
+    return np.array(header, RECORD_HEADER).tobytes() + fit.pack_words()
 
 
-def is_constant(sample: RowBatch, task: Task) -> bool:
-    """Whether no function is better than a constant, which unscaled fits never assume."""
-    return not task.is_unscaled and (is_one_point(sample.target) or is_one_point(sample.features))
+def make_empty_record(output_count: int, row_count: int, weight: float) -> bytes:
+    fit = RegionFit(make_constant_expansion(np.arange(output_count), np.zeros(output_count), 0.0))
+    return _pack_record(fit, (row_count, row_count), weight, np.nan, 0.0, 0)
 
 
-def is_one_point(features: np.ndarray) -> bool:
-    return features[0].tolist() == features[-1].tolist() and not np.count_nonzero(features != features[0])
+def import_training_code() -> None:
+    """A new worker process calls this, and so imports this module before its first task."""
 
 
-def train_region(sample: RowBatch, task: Task, plan: RegionPlan, kernel_cache: KernelCache) -> TrainedRegion:
-    if plan.is_constant:
-        return _pack_constant(sample, task, make_constant_expansion(np.zeros(1), np.zeros(1), 0.0), 0.0)
-    if is_constant(sample, task):
-        return train_constant(sample, task)
-    problem = Problem(sample, task)
-    # A region without overlap rows may be the only one, whose C was validated on its own rows.
-    may_be_constant = task.is_automatic and sample.owned_count < len(sample.target)
-    if may_be_constant and not has_signal(problem, sample.owned_count, plan.hyperparameters, kernel_cache):
-        offsets, absent_score = problem.intercepts * problem.scale, compute_absent_score(task, problem.n_rows)
-        epsilon = problem.get_epsilon(plan.hyperparameters) * problem.scale
-        expansion = make_constant_expansion(problem.outputs, offsets, absent_score)
-        return _pack_constant(sample, task, expansion, epsilon, kernel_bound=1.0)  # the SVM of C = 0
-    hyperparameters, start, validation_loss = adapt_hyperparameters(problem, plan, kernel_cache)
-    fit = problem.fit(hyperparameters, kernel_cache, fold=None, start=start)
-    expansion = _build_expansion(problem, fit)
-    summary = _make_summary(
-        sample,
-        task,
-        n_support=expansion.points.shape[1],
-        n_features=len(expansion.columns),
-        kernel=hyperparameters.kernel,
-        C=fit.C,
-        gamma=fit.gamma,
-        epsilon=fit.epsilon * problem.scale,
-        gap=fit.gap,
-        validation_loss=validation_loss,
-        target_scale=problem.scale,
-        norm=np.sqrt(max((fit.alpha * (fit.scores - problem.offsets)).sum(axis=1).max(), 0.0)),
-        kernel_bound=1.0 if KERNELS[hyperparameters.kernel].stationary else np.inf,
+def _predict_rows(
+    solver: RegionSolver, fit: RegionFit, hyperparameters: Hyperparameters, rows: np.ndarray
+) -> np.ndarray:
+    words, output_count = np.frombuffer(fit.pack_words(), np.float32), solver.task.output_count
+    coordinates = np.array(solver.project_features(solver.layout.get_features(rows)), np.float64, order="C")
+    queries = Queries(coordinates, np.zeros(len(rows)), np.zeros((len(rows), output_count)), np.zeros(len(rows)))
+    scratch, constants = (
+        np.empty(measure_scratch(words, coordinates.shape[1], output_count)),
+        solver.get_kernel_constants(hyperparameters),
     )
-    return TrainedRegion(summary, pack_expansion(expansion))
+    add_region_scores(words, constants, np.arange(len(rows)) << 20, np.ones(1), queries, scratch)
+    fraction = hyperparameters.offset_fraction
+    return queries.scores.T + (fraction * solver.layout.get_offsets(rows).T if fraction else 0.0)
 
 
-def adapt_hyperparameters(
-    problem: Problem, plan: RegionPlan, kernel_cache: KernelCache
-) -> tuple[Hyperparameters, Fit | None, float]:
-    """Return the region's hyperparameters and, if it searched for them, its best fit and mean validation loss."""
-    if not (plan.adapts_all or plan.adapts_dense):
-        return plan.hyperparameters, None, np.nan
-    task, first_split = problem.task, make_validation_split(problem, 0)
-    dimension_count = len(problem.get_projection(plan.hyperparameters.equalization).coordinates)
-    is_dense = dimension_count <= MAX_DENSE_DIMENSIONS and task.selection == "validation"
-    validation_count = len(first_split.validation_indices)
-    if not first_split.can_validate or validation_count < MIN_VALIDATION_ROWS or not (plan.adapts_all or is_dense):
-        return plan.hyperparameters, None, np.nan
-
-    def map_splits(function: Callable[[Any, KernelCache], Any], items: Iterable[Any]) -> list[Any]:
-        return [function(item, kernel_cache) for item in items]
-
-    fold_count = min(-(-_DENSE_VALIDATION_ROWS // validation_count), _MAX_DENSE_FOLDS) if is_dense else 1
-    splits = [make_validation_split(problem, fold) for fold in range(fold_count)]
-    rule = _REGION_RULE if task.selection == "validation" else _PENALTY_RULE
-    gap = _DENSE_SEARCH_GAP if is_dense else SEARCH_GAP
-    search = Search([split for split in splits if split.can_validate], map_splits, rule, gap)
-    best = search.alternate_searches(search.evaluate_candidate(plan.hyperparameters))
-    if task.kernels and (candidate := search.search_kernel(best)) is not best:
-        best = search.alternate_searches(candidate)
-    elif is_dense and not task.kernels:
-        best = _search_smoother_kernels(search, best, plan.hyperparameters)
-    weight = problem.validation_weights[first_split.validation_indices].sum() * problem.weight_mean
-    return search.estimate_noise(best), best.fits[0], best.losses[:validation_count].sum() / weight
+def compute_row_digest(region: RegionRows) -> int:
+    return xxhash.xxh3_64_intdigest(region.rows.data, region.owned_count)
 
 
-def _search_smoother_kernels(search: Search, best: Candidate, shared: Hyperparameters) -> Candidate:
-    """Tune each kernel separately, as their best hyperparameters lie far apart. A smoother kernel wins ties."""
-    for kernel in AUTOMATIC_KERNELS[1:]:
-        if kernel != shared.kernel:
-            cost = shared.C if search.task.costs else min(shared.C, MODERATE_COST)
-            start = shared._replace(
-                kernel=kernel, gamma=make_initial_hyperparameters(search.task, kernel).gamma, C=cost
-            )
-            candidate = search.alternate_searches(search.evaluate_candidate(start))
-            if _SMOOTHER_KERNEL_RULE.accepts_candidate(candidate, best):
-                best = candidate
-    return best
+def join_records(
+    trainer: RegionTrainer,
+    records: RecordStore,
+    forest: Forest,
+    boxes: np.ndarray,
+    is_smooth: bool,
+    directory: Path | None,
+) -> tuple[Regions, np.ndarray]:
+    """Return the regions, in memory or in `directory`, and the headers of their records."""
+    sizes = [records.get_size(region) for region in range(len(forest.leaves))]
+    headers, checksums = bytearray(), np.empty(len(sizes), np.uint64)
+    starts = np.append(0, np.cumsum(np.subtract(sizes, RECORD_HEADER.itemsize) // 4))
 
+    def iter_packed_models() -> Iterator[memoryview]:
+        for region in range(len(sizes)):
+            record = memoryview(records.read_record(region))
+            headers.extend(record[: RECORD_HEADER.itemsize])
+            checksums[region] = xxhash.xxh3_64_intdigest(words := record[RECORD_HEADER.itemsize :])
+            yield words
 
-def _make_summary(sample: RowBatch, task: Task, **fields: Any) -> np.ndarray:
-    summary = np.zeros((), SUMMARY)
-    summary["n_rows"], summary["n_owned"], summary["slope"] = len(sample.target), sample.owned_count, 1
-    summary["weight"] = sample.weights.sum(dtype=np.float64) * task.weight_unit
-    for name, value in fields.items():
-        summary[name] = value
-    return summary
-
-
-def _build_expansion(problem: Problem, fit: Fit) -> Expansion:
-    """Return the fit as a function of encoded features, with the target's scale folded in."""
-    projection, kernel = fit.projection, KERNELS[fit.hyperparameters.kernel]
-    (support,) = fit.alpha.any(axis=0).nonzero()
-    return Expansion(
-        kernel.code,
-        projection.columns,
-        projection.centre,
-        projection.scales * np.float32(fit.gamma**kernel.gamma_power),
-        fit.points.take(support, axis=1),
-        problem.outputs,
-        fit.alpha.take(support, axis=1) * problem.scale,
-        problem.intercepts * problem.scale,
-        compute_absent_score(problem.task, problem.n_rows),
+    buffer, nodes = collect_region_buffer(iter_packed_models(), int(starts[-1]), directory), forest.nodes.copy()
+    table, constants = (
+        np.frombuffer(headers, RECORD_HEADER),
+        trainer.solver.get_kernel_constants(trainer.hyperparameters),
     )
-
-
-def compute_absent_score(task: Task, row_count: float) -> float:
-    """Return the score of a class that none of a region's rows has."""
-    return -1.0 if task.is_unscaled or not task.n_classes else task.loss.compute_class_scores(np.zeros(1), row_count)[0]
-
-
-def train_constant(sample: RowBatch, task: Task) -> TrainedRegion:
-    return _pack_constant(sample, task, *fit_constant_expansion(sample, task))
-
-
-def _pack_constant(sample: RowBatch, task: Task, expansion: Expansion, epsilon: float, **fields: Any) -> TrainedRegion:
-    summary = _make_summary(
-        sample, task, kernel="constant", epsilon=epsilon, validation_loss=np.nan, target_scale=1, **fields
-    )
-    return TrainedRegion(summary, pack_expansion(expansion))
-
-
-def fit_constant_expansion(sample: RowBatch, task: Task) -> tuple[Expansion, float]:
-    """Return the loss's best constant, and the epsilon that it is best for."""
-    weights, epsilon = sample.weights.astype(np.float64), task.epsilon or 0.0
-    if task.n_classes:
-        fractions = np.bincount(sample.target.astype(np.intp), weights, task.n_classes) / weights.sum()
-        outputs = np.array([0]) if task.n_classes == 2 else np.flatnonzero(fractions)
-        row_count = float(weights.sum() / min(weights.min(), 1 / task.weight_unit))
-        values = task.loss.compute_class_scores(fractions[outputs + (task.n_classes == 2)], row_count)
-    else:
-        y, row_count = sample.target.astype(np.float64), len(weights)
-        if task.epsilon is None:
-            epsilon = task.loss.epsilon_fraction * max(float(np.median(np.abs(y - np.median(y)))), 1e-9)
-        outputs = np.arange(len(task.levels))
-        columns = zip(np.broadcast_to(y.T, (len(outputs), len(y))), task.levels, strict=True)
-        values = np.array([task.loss.fit_best_constant(column, weights, level, epsilon) for column, level in columns])
-    return make_constant_expansion(outputs, values, compute_absent_score(task, row_count)), epsilon
-
-
-def convert_to_row_batch(gathered: GatheredRows, target_count: int = 1) -> RowBatch:
-    rows = gathered.rows
-    return RowBatch(
-        get_features(rows, target_count),
-        get_targets(rows, target_count),
-        rows[:, WEIGHT],
-        rows[:, FOLD],
-        gathered.n_owned,
-    )
+    nodes["reach"][forest.leaves] = table["reach"]
+    forest, summaries = build_forest(nodes, forest.directions), table["summary"].copy()
+    return Regions(
+        forest, boxes, is_smooth, trainer.solver.metric, constants, summaries, starts, checksums, buffer
+    ), table

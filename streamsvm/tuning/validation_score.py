@@ -1,26 +1,37 @@
-"""The mean loss of predictions for rows that were not trained on, in the user's units."""
+"""The loss of predictions for rows that were not trained on, in the user's units."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from streamsvm.model.predictor import sort_quantiles
-from streamsvm.preprocessing.row_encoder import RowEncoder
-from streamsvm.svm.losses import LinkParameters
-from streamsvm.svm.task import RowBatch, Task
+from streamsvm.model.target_scales import TargetScales
+from streamsvm.preprocessing.sampling import Sample
+from streamsvm.svm.task import Task
 
 
-def compute_validation_score(rows: RowBatch, scores: np.ndarray, task: Task, row_encoder: RowEncoder) -> float:
-    """`scores` are on the link scale, with the shape (rows, outputs)."""
-    loss, levels, factor = task.loss, np.array(task.levels), row_encoder.target_factor
-    y = loss.encode_link_targets(rows.target, task.n_classes).astype(np.float64)
-    if task.n_classes or loss.link.is_multiplicative:
-        losses = loss.compute_link_losses(y, scores, LinkParameters(levels, None, 1.0))
-        losses = losses if task.n_classes else 2 * losses / factor**loss.error_degree
-    elif task.target_count > 1:
-        scales = row_encoder.target_scales
-        losses = np.square(y / scales.factors + scales.centres - scales.decode_scores(scores)).mean(axis=1)
-    else:
-        predictions = sort_quantiles(scores, task.levels) / factor + row_encoder.target_centre
-        residuals = y / factor + row_encoder.target_centre - predictions.clip(min=row_encoder.target_minimum)
-        asymmetry = np.abs(levels - (residuals < 0)) if loss.has_level else 1.0
-        losses = (asymmetry * np.abs(residuals) ** loss.error_degree).mean(axis=1)
-    return float(np.average(losses, weights=rows.weights))
+class LossSummary(NamedTuple):
+    mean: float
+    variance: float
+    row_count: int
+
+
+NO_LOSSES = LossSummary(np.nan, np.nan, 0)
+
+
+def summarize_losses(task: Task, scales: TargetScales, rows: Sample, scores: np.ndarray) -> LossSummary:
+    with np.errstate(over="ignore", invalid="ignore"):  # the loss of a target near the largest float is infinite
+        losses, weights = compute_user_losses(task, scales, rows.targets, scores), rows.weights.astype(np.float64)
+        mean = losses @ weights / weights.sum()
+        return LossSummary(mean, np.square((losses - mean) * weights / np.abs(weights).mean()).mean(), rows.row_count)
+
+
+def compute_user_losses(task: Task, scales: TargetScales, targets: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """`targets` is (rows, targets) and encoded. `scores` is (outputs, rows) and on the link scale."""
+    loss, y = task.loss, targets.astype(np.float64)
+    if not task.has_residuals:
+        losses = task.make_link_loss().compute_losses(y.T, scores)
+        return losses if task.class_count else 2 * losses / scales.factors[0] ** loss.error_degree
+    predictions = scales.decode_values(scores.T if task.target_count > 1 else sort_quantiles(scores.T, task.levels))
+    y = y / scales.factors + scales.centres
+    return loss.compute_validation_losses(y.T, predictions.T, np.array(task.levels)) / task.output_count

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamsvm._utils.metrics import find_middle_level
 from streamsvm._utils.weighted_statistics import compute_weighted_quantiles
 from streamsvm.model.links import Link
 from streamsvm.svm.gram import Gram, estimate_rounding_error
@@ -36,14 +37,6 @@ class Objective(NamedTuple):
     residual_cap: float
 
 
-class LinkParameters(NamedTuple):
-    """What a loss on the link scale depends on, besides targets and scores of shape (rows, outputs)."""
-
-    levels: np.ndarray
-    epsilon: float | None  # None follows `scale`
-    scale: float  # the typical size of a residual
-
-
 class Loss(ABC):
     """A loss function. The defaults describe a Lipschitz regression loss that has a quadratic dual."""
 
@@ -56,12 +49,10 @@ class Loss(ABC):
     has_level = False  # whether `quantile` applies
     requires_positive_epsilon = False
     epsilon_fraction = 0.0  # automatic epsilon over the median absolute residual; 0 if epsilon does not apply
-    initial_cost_factor = 1.0  # scales the C at which a search starts
     is_robust = True  # whether an outlying target has a bounded influence
-    estimates_probabilities = False  # whether a score estimates 2p − 1
-    initial_calibration_slope = 1.0
+    estimates_mean = False  # whether predictions sum to the total of the target
+    initial_calibration_slope = 1.0  # from a region's score to the link scale, where no held-out rows calibrate it
     link_smoothing = 0.1  # on the link scale, the loss is quadratic for residuals up to this fraction of their scale
-    max_link_step = np.inf  # of one Newton step on the link scale
     max_leaf_value = np.inf  # of one boosted tree: where the curvature vanishes, larger values oscillate
 
     def __init_subclass__(cls) -> None:
@@ -77,15 +68,13 @@ class Loss(ABC):
     @abstractmethod
     def build_dual_parameters(self, y: np.ndarray, level: float, epsilon: float) -> DualParameters: ...
 
-    def minimize_objective(
-        self, gram: Gram, objective: Objective, stop: StoppingCriteria, start: Solution | None
-    ) -> Solution:
+    def minimize_objective(self, gram: Gram, objective: Objective, stop: StoppingCriteria) -> Solution:
         dual, y, offsets, costs, residual_cap = objective
         low, high, ridge = costs * dual.low, costs * dual.high, dual.ridge / np.where(costs > 0, costs, 1.0)
         quadratic_dual = Dual(y - offsets, low, high, ridge, float(dual.epsilon), dual.skew, residual_cap)
         if quadratic_dual.is_unbounded:  # a smaller ridge could leave the matrix indefinite, and the dual no minimum
             np.maximum(ridge, estimate_rounding_error(gram) / min(dual.skew, 1.0), out=ridge)
-        return solve_dual(gram, quadratic_dual, stop, start)
+        return solve_dual(gram, quadratic_dual, stop)
 
     def compute_negative_gradient(self, dual: DualParameters, y: np.ndarray, f: np.ndarray | float) -> np.ndarray:
         """Return −∂L/∂f for each row."""
@@ -112,82 +101,31 @@ class Loss(ABC):
     def estimate_intercepts_and_spread(
         self, y: np.ndarray, weights: np.ndarray, levels: np.ndarray
     ) -> tuple[np.ndarray, float]:
-        """Return a regression intercept for each level, and the spread that the target is divided by."""
-        quantiles = compute_weighted_quantiles(y, weights, [0.5, *levels.tolist()])
-        deviations = np.abs(y - quantiles[0])
+        """Return an intercept for each level, and the spread that the target is divided by. `y` has a row for each."""
+        intercepts = [
+            compute_weighted_quantiles(row, weights, [level])[0] for row, level in zip(y, levels, strict=True)
+        ]
+        deviations = np.abs(y[middle := find_middle_level(levels)] - intercepts[middle])
         cap = compute_weighted_quantiles(deviations, weights, [0.9])[0] or np.inf
-        return quantiles[1:], float(np.minimum(deviations, cap) @ weights / weights.sum(dtype=np.float64))
+        return np.array(intercepts), float(np.minimum(deviations, cap) @ weights / weights.sum(dtype=np.float64))
+
+    def convert_least_squares_c(self, c_value: float) -> float:
+        """Return a C that regularises about as much as `c_value` does for the squared error."""
+        return 2 * c_value**0.5
 
     def get_cost_unit(self, spread: float) -> float:
         """Return the factor that makes an automatic C independent of the target's spread."""
         return spread
 
-    def compute_validation_loss(self, y: np.ndarray, f: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        """Return each row's validation loss from (outputs, rows) arrays. It does not depend on epsilon."""
+    def compute_validation_losses(self, y: np.ndarray, f: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """Return each row's loss from (outputs, rows) arrays of a region's scores. It does not depend on epsilon."""
         residuals = y - f
-        asymmetry = np.where(residuals >= 0, levels[:, None], 1 - levels[:, None])
-        return (asymmetry * self._compute_errors(residuals)).sum(axis=0)
-
-    def _compute_errors(self, residuals: np.ndarray) -> np.ndarray:
-        return np.minimum(np.abs(residuals), RESIDUAL_CAP)
+        asymmetry = np.abs(levels[:, None] - (residuals < 0)) if self.has_level else 1.0
+        return (asymmetry * np.abs(residuals) ** self.error_degree).sum(axis=0)
 
     def compute_class_scores(self, fractions: np.ndarray, row_count: float) -> np.ndarray:
         """Return the best constant score of classes that have these fractions of `row_count` rows."""
         return self.link.compute_scores((2 * fractions - 1) * row_count / (row_count + 1))
-
-    # The base model and the calibration minimise the loss on the link scale: log loss for classes, and for values
-    # this loss with its kink rounded.
-
-    def encode_link_targets(self, target: np.ndarray, class_count: int) -> np.ndarray:
-        return target.reshape(len(target), -1)
-
-    def make_link_parameters(
-        self, target: np.ndarray, weights: np.ndarray, levels: tuple[float, ...], epsilon: float | None
-    ) -> LinkParameters:
-        _, spread = self.estimate_intercepts_and_spread(target.astype(np.float64), weights, np.array(levels))
-        return LinkParameters(np.array(levels, np.float32), epsilon if self.epsilon_fraction else None, spread or 1.0)
-
-    def update_link_parameters(self, parameters: LinkParameters, y: np.ndarray, scores: np.ndarray) -> LinkParameters:
-        """Return parameters whose scale is that of these residuals."""
-        if not self.is_robust:
-            return parameters
-        return parameters._replace(scale=max(float(np.median(np.abs(y - scores))), 1e-3 * parameters.scale, 1e-9))
-
-    def clip_link_targets(self, y: np.ndarray, scores: np.ndarray, parameters: LinkParameters) -> np.ndarray:
-        """Move outliers closer, which changes a robust loss by a constant and keeps its sum precise."""
-        limit = 1e3 * max(parameters.scale, parameters.epsilon or 0) if self.is_robust else np.inf
-        return np.clip(y, scores.min() - limit, scores.max() + limit)
-
-    def fit_link_constant(self, y: np.ndarray, weights: np.ndarray, parameters: LinkParameters) -> np.ndarray:
-        target = y if y.shape[1] > 1 else y[:, 0]
-        return self.estimate_intercepts_and_spread(target.astype(np.float64), weights, parameters.levels)[0]
-
-    def compute_link_means(self, scores: np.ndarray) -> np.ndarray | None:
-        """Return the expected targets for these scores, or None if the loss does not estimate the mean."""
-        return None
-
-    def compute_link_losses(self, y: np.ndarray, scores: np.ndarray, parameters: LinkParameters) -> np.ndarray:
-        residuals, asymmetry, width = self._split_residuals(y, scores, parameters)
-        clipped = np.clip(residuals, -width, width) if self.is_robust else residuals
-        return (asymmetry * clipped * (residuals - 0.5 * clipped)).sum(axis=1)
-
-    def compute_link_derivatives(
-        self, y: np.ndarray, scores: np.ndarray, parameters: LinkParameters
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the negative gradient, and a curvature with which a Newton step does not overshoot."""
-        residuals, asymmetry, width = self._split_residuals(y, scores, parameters)
-        if not self.is_robust:
-            return asymmetry * residuals, asymmetry
-        chords = width / np.maximum(np.abs(residuals), max(width, parameters.scale))
-        return asymmetry * np.clip(residuals, -width, width), asymmetry * chords
-
-    def _split_residuals(
-        self, y: np.ndarray, scores: np.ndarray, parameters: LinkParameters
-    ) -> tuple[np.ndarray, np.ndarray, float]:
-        residuals = y - scores
-        asymmetry = np.abs(parameters.levels - (residuals < 0)) if self.has_level else np.full_like(residuals, 0.5)
-        width = parameters.epsilon or self.link_smoothing * parameters.scale
-        return residuals, asymmetry, width if self.is_robust else np.inf
 
 
 class SmoothLoss(Loss):

@@ -6,7 +6,7 @@ import numpy as np
 
 from streamsvm.model.links import LogLink
 from streamsvm.svm.gram import Gram
-from streamsvm.svm.losses.base import DualParameters, LinkParameters, Loss, Objective
+from streamsvm.svm.losses.base import DualParameters, Loss, Objective
 from streamsvm.svm.solver import UNBOUNDED, Solution, StoppingCriteria
 from streamsvm.svm.tweedie import TweedieObjective, compute_derivatives, compute_half_deviances, solve_tweedie
 
@@ -19,8 +19,7 @@ class DevianceLoss(Loss):
     power: float
     link = LogLink()
     is_robust = False
-    initial_cost_factor = 1 / 16
-    max_link_step = 2.0
+    estimates_mean = True
     max_leaf_value = 0.4
 
     def __init__(self, power: float | None = None) -> None:
@@ -42,12 +41,10 @@ class DevianceLoss(Loss):
         high = y if self.power == 1 else np.where(y > 0, UNBOUNDED, 0.0)
         return DualParameters(-1 if self.power == 2 else -UNBOUNDED, high)
 
-    def minimize_objective(
-        self, gram: Gram, objective: Objective, stop: StoppingCriteria, start: Solution | None
-    ) -> Solution:
+    def minimize_objective(self, gram: Gram, objective: Objective, stop: StoppingCriteria) -> Solution:
         dual, y, offsets, costs, _ = objective
         bounds = costs * dual.low, costs * dual.high
-        return solve_tweedie(gram, TweedieObjective(self.power, y, offsets, costs, *bounds), stop, start)
+        return solve_tweedie(gram, TweedieObjective(self.power, y, offsets, costs, *bounds), stop)
 
     def compute_negative_gradient(self, dual: DualParameters, y: np.ndarray, f: np.ndarray | float) -> np.ndarray:
         return compute_derivatives(self.power, y, f)[0]
@@ -62,21 +59,13 @@ class DevianceLoss(Loss):
         self, y: np.ndarray, weights: np.ndarray, levels: np.ndarray
     ) -> tuple[np.ndarray, float]:
         """A logarithm has no unit, so the spread is 1."""
-        return np.array([self.fit_best_constant(y, weights, 0.5, 0.0)]), 1.0
+        return np.array([self.fit_best_constant(y[0], weights, 0.5, 0.0)]), 1.0
 
-    def compute_validation_loss(self, y: np.ndarray, f: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    def compute_validation_losses(self, y: np.ndarray, f: np.ndarray, levels: np.ndarray) -> np.ndarray:
         return compute_half_deviances(self.power, y[0], f[0])
 
-    def compute_link_means(self, scores: np.ndarray) -> np.ndarray:
-        return self.link.compute_means(scores)
-
-    def compute_link_losses(self, y: np.ndarray, scores: np.ndarray, parameters: LinkParameters) -> np.ndarray:
-        return compute_half_deviances(self.power, y[:, 0], scores[:, 0])
-
-    def compute_link_derivatives(
-        self, y: np.ndarray, scores: np.ndarray, parameters: LinkParameters
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return compute_derivatives(self.power, y, scores)
+    def convert_least_squares_c(self, c_value: float) -> float:
+        return 2 * c_value
 
 
 class PoissonLoss(DevianceLoss):

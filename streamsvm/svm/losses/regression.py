@@ -1,5 +1,7 @@
 """Losses of the residual r = y − f."""
 
+import math
+
 import numpy as np
 
 from streamsvm.svm.gram import Gram
@@ -38,6 +40,9 @@ class HuberLoss(Loss):
     def build_dual_parameters(self, y: np.ndarray, level: float, epsilon: float) -> DualParameters:
         return DualParameters(-epsilon, epsilon, 1.0)
 
+    def convert_least_squares_c(self, c_value: float) -> float:
+        return 2 * c_value
+
     def get_cost_unit(self, spread: float) -> float:
         return 1.0
 
@@ -51,12 +56,10 @@ class LogisticRegressionLoss(SmoothLoss):
     def build_dual_parameters(self, y: np.ndarray, level: float, epsilon: float) -> DualParameters:
         return DualParameters(-1, 1)
 
-    def minimize_objective(
-        self, gram: Gram, objective: Objective, stop: StoppingCriteria, start: Solution | None
-    ) -> Solution:
+    def minimize_objective(self, gram: Gram, objective: Objective, stop: StoppingCriteria) -> Solution:
         dual, y, offsets, costs, residual_cap = objective
         low, high, loss_shift = costs * dual.low, costs * dual.high, np.log(4) * costs.sum()
-        return solve_logistic(gram, y - offsets, low, high, loss_shift, residual_cap, stop, start)
+        return solve_logistic(gram, y - offsets, low, high, loss_shift, residual_cap, stop)
 
     def compute_negative_gradient(self, dual: DualParameters, y: np.ndarray, f: np.ndarray | float) -> np.ndarray:
         return np.tanh(0.5 * (y - f))
@@ -70,7 +73,6 @@ class QuadraticLoss(Loss):
 
     error_degree = 2
     is_robust = False
-    initial_cost_factor = 0.25
 
     def compute_lipschitz_constant(self, level: float, epsilon: float) -> float:
         return np.inf
@@ -78,30 +80,27 @@ class QuadraticLoss(Loss):
     def estimate_intercepts_and_spread(
         self, y: np.ndarray, weights: np.ndarray, levels: np.ndarray
     ) -> tuple[np.ndarray, float]:
-        means = np.average(y, 0, weights)  # of each column, for several targets
-        return np.full(len(levels), means), float(np.sqrt(np.average(np.square(y - means), 0, weights).mean()))
+        means = y @ (fractions := weights / weights.sum(dtype=np.float64))
+        return means, math.sqrt((np.square(y - means[:, None]) @ fractions).sum() / len(y))
+
+    def convert_least_squares_c(self, c_value: float) -> float:
+        return c_value
 
     def get_cost_unit(self, spread: float) -> float:
         return 1.0
-
-    def _compute_errors(self, residuals: np.ndarray) -> np.ndarray:
-        return np.square(residuals)
 
 
 class SquaredErrorLoss(QuadraticLoss):
     """r²."""
 
     name = "squared_error"
-    is_least_squares = True
+    is_least_squares = estimates_mean = True
 
     def build_dual_parameters(self, y: np.ndarray, level: float, epsilon: float) -> DualParameters:
         return DualParameters(-UNBOUNDED, UNBOUNDED, 0.5)
 
     def fit_best_constant(self, y: np.ndarray, weights: np.ndarray, level: float, epsilon: float) -> float:
         return float(np.average(y, weights=weights))
-
-    def compute_link_means(self, scores: np.ndarray) -> np.ndarray:
-        return scores
 
 
 class ExpectileLoss(QuadraticLoss):

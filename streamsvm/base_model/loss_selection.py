@@ -1,0 +1,50 @@
+"""loss="auto": the squared error, unless the residuals have gross outliers or no mean."""
+
+import numpy as np
+
+from streamsvm.base_model.cross_fitting import assign_halves, cross_fit_trees
+from streamsvm.config import FitConfig, LossSelectionConfig
+from streamsvm.model.encoder import Encoder
+from streamsvm.preprocessing.encoding import encode_features
+from streamsvm.preprocessing.sampling import Sample
+from streamsvm.svm.task import Task
+
+
+def has_outlying_residuals(
+    sample: Sample, encoder: Encoder, target_range: np.ndarray, row_count: int, fit_config: FitConfig, thread_count: int
+) -> bool:
+    """`sample` is from `row_count` rows. Trees are fitted only if the target itself has a gap or two long tails."""
+    config, deviations = fit_config.loss_selection, sample.targets[:, 0] - (centre := np.median(sample.targets))
+    if np.count_nonzero(deviations) < config.min_rows:
+        return False
+    lowest, low, high, highest = np.quantile(deviations, [0, config.tail_level, 1 - config.tail_level, 1])
+    if np.abs(target_range - centre).max() > config.outlier_gap * max(-lowest, highest) * row_count / sample.row_count:
+        return True
+    threshold = _find_gap(deviations, config)
+    if threshold == np.inf and not (lowest < 2 * low and highest > 2 * high):
+        return False
+    is_used = (np.arange(sample.row_count) < config.max_rows) | (np.abs(deviations) >= threshold)
+    rows, y = sample.select_rows(is_used), deviations[is_used]
+    task, points = Task(fit_config.loss, 0, (0.5,)), encode_features(encoder, rows)
+    halves, weights = assign_halves(rows), np.ones(len(y))
+    residuals = y - cross_fit_trees(points, y[None], weights, halves, task, config.boosting, thread_count)[1][0]
+    for half in (halves == 0, halves == 1):  # an outlier shifts all scores of the other half
+        residuals[half] -= np.median(residuals[half])
+    is_unexplained = np.abs(residuals).max() > config.min_unexplained_fraction * threshold
+    return bool(is_unexplained or (threshold == np.inf and _has_no_mean(residuals, config)))
+
+
+def _find_gap(deviations: np.ndarray, config: LossSelectionConfig) -> float:
+    """Return the smallest size that a wide gap separates from most others, or infinity."""
+    sizes = np.sort(np.abs(deviations[deviations != 0]))
+    tail = sizes[-int(config.max_outlier_fraction * len(sizes)) - 1 :]
+    return float(tail[1:][tail[1:] > config.outlier_gap * tail[:-1]].min(initial=np.inf))
+
+
+def _has_no_mean(residuals: np.ndarray, config: LossSelectionConfig) -> bool:
+    """Whether the residuals have a Cauchy-like tail on both sides."""
+    threshold, *tail = residuals[np.argsort(np.abs(residuals))[-int(2 * np.sqrt(len(residuals))) :]]
+    is_two_sided = config.min_tail_fraction <= np.mean(np.array(tail) > 0) <= 1 - config.min_tail_fraction
+    # Hill's estimate of the tail index is the inverse of this mean.
+    is_heavy = threshold and np.log(np.abs(tail / threshold)).mean() > 1 / config.max_tail_index
+    return bool(len(residuals) >= 4 * config.min_rows and is_two_sided and is_heavy)

@@ -1,0 +1,137 @@
+"""Training the metric by Adam. Each round finds the neighbourhoods again, under the metric so far."""
+
+from copy import deepcopy
+from functools import partial
+from itertools import batched, cycle, islice
+
+import numpy as np
+
+from streamsvm._utils.logs import logger
+from streamsvm._utils.threads import MapFunction
+from streamsvm.base_model.blocks import bound_residuals, compute_autocorrelation
+from streamsvm.config import MetricConfig
+from streamsvm.metric.held_out_error import MIN_RIDGE
+from streamsvm.metric.objective import MetricObjective, Parameters
+from streamsvm.metric.warps import Warps
+from streamsvm.svm.task import estimate_residual_scale
+
+TASKS_PER_STEP = 2  # fixed, so that the number of threads changes no sum
+_MAX_LOG_INCREMENT_CHANGE = 4.0  # keeps distinct values apart in float32
+_MIN_SMOOTHING = 0.0025
+_PRINCIPAL_AXIS_ROWS = 2048
+
+
+def initialize_parameters(
+    objective: MetricObjective, warps: Warps, has_offsets: bool, is_diagonal: bool, config: MetricConfig
+) -> Parameters:
+    column_count = len(warps.knots)
+    with np.errstate(divide="ignore"):
+        log_increments = np.log(warps.increments).astype(np.float32)
+    parameters = Parameters(
+        log_increments,
+        np.full(column_count, np.log(config.initial_spread / column_count**0.5), np.float32),
+        np.eye(column_count, column_count if is_diagonal else min(column_count, config.max_rank), dtype=np.float32),
+        np.log([config.initial_ridge, config.initial_smoothing], dtype=np.float32),
+        np.array([config.initial_offset_fraction * has_offsets], np.float32),
+    )
+    if parameters.matrix.shape[1] == column_count:
+        return parameters
+    warped = parameters.warp_positions(objective.positions[:_PRINCIPAL_AXIS_ROWS])
+    warped -= warped.mean(axis=0)
+    axes = parameters.matrix + np.random.default_rng(0).standard_normal(parameters.matrix.shape, np.float32)
+    for _ in range(3):  # subspace iteration
+        axes = np.linalg.qr(warped.T @ (warped @ axes))[0]
+    return parameters._replace(matrix=np.ascontiguousarray(axes))
+
+
+class MetricTrainer:
+    """The parameters and the state of Adam, which continue from one sample to the next."""
+
+    def __init__(
+        self, parameters: Parameters, objective: MetricObjective, is_diagonal: bool, config: MetricConfig, seed: int
+    ) -> None:
+        self.initial, self.parameters, self.noise = parameters, deepcopy(parameters), objective.initial_noise
+        self.relative_loss, self.round_count = 1.0, 0  # over the base model's, in the latest round
+        self._config, self._rng, self._step, self._mean_loss = config, np.random.default_rng(seed), 0, 0.0
+        self._means, self._squares = ([np.zeros_like(array) for array in parameters] for _ in range(2))
+        anchor_count = sum(np.count_nonzero(objective.folds == fold) for fold, _ in objective.held_out)
+        damping = min(1.0, anchor_count / config.full_rate_anchors)
+        matrix_rate = config.matrix_rate * min(1.0, (30 / len(parameters.matrix)) ** 0.5) * (not is_diagonal)
+        offset_rate = config.offset_rate * bool(parameters.offset_fraction[0])
+        self._rates = (
+            damping * config.warp_rate,
+            config.scale_rate,
+            damping * matrix_rate,
+            config.scale_rate,
+            offset_rate,
+        )
+
+    def run_rounds(self, objective: MetricObjective, last_round: int, thread_map: MapFunction) -> None:
+        config = self._config
+        for self.round_count in range(self.round_count + 1, last_round + 1):  # noqa: B020
+            batches = objective.draw_batches(
+                self.parameters, config.steps_per_round * config.batches_per_step, self._rng
+            )
+            size, losses, remaining = min(config.batches_per_step, len(batches)), np.zeros(2), cycle(batches)
+            for _ in range(config.steps_per_round * bool(batches)):
+                tasks = map(list, batched(islice(remaining, size), -(-size // TASKS_PER_STEP), strict=False))
+                results = list(
+                    thread_map(
+                        partial(objective.compute_errors, self.parameters, self.noise, has_gradients=True), tasks
+                    )
+                )
+                loss, base_loss = np.sum([result[:2] for result in results], axis=0)
+                gradients = [
+                    np.sum(arrays, axis=0) for arrays in zip(*(result.gradients for result in results), strict=True)
+                ]
+                if loss > 0 and all(np.isfinite(array).all() for array in gradients):
+                    self._take_step(loss, gradients)
+                    scale = estimate_residual_scale(np.concatenate([result.residuals for result in results]))
+                    self.noise, losses = self.noise**0.7 * scale**0.3, np.add(losses, (loss, base_loss))
+            self.relative_loss = losses[0] / losses[1] if losses[1] else 1.0
+
+    def _take_step(self, loss: float, gradients: list[np.ndarray]) -> None:
+        """The gradients are those of the loss's logarithm, which may fall by orders of magnitude."""
+        config, parameters, decay = self._config, self.parameters, self._config.moment_decay
+        self._step += 1
+        self._mean_loss += (loss - self._mean_loss) / min(self._step, 5)
+        progress = (self._step - 1) / (config.round_count * config.steps_per_round)
+        schedule = min(1.0, 2 * (1 - progress)) / (1 - decay**self._step) ** 0.5
+        for rate, values, means, squares, gradient in zip(
+            self._rates, parameters, self._means, self._squares, gradients, strict=True
+        ):
+            gradient = gradient / np.float32(max(self._mean_loss, 1e-30))
+            means += (1 - decay) * (gradient - means)
+            squares += (1 - decay) * (np.square(gradient) - squares)
+            values -= rate * schedule * means / (np.sqrt(squares) + 1e-7)
+        initial = self.initial.log_increments
+        parameters.log_increments.clip(
+            initial - _MAX_LOG_INCREMENT_CHANGE, initial + _MAX_LOG_INCREMENT_CHANGE, parameters.log_increments
+        )
+        parameters.log_kernel.clip(
+            np.log([MIN_RIDGE, _MIN_SMOOTHING]), np.log([1e6, config.max_smoothing]), parameters.log_kernel
+        )
+        parameters.offset_fraction.clip(0, 1, parameters.offset_fraction)
+
+
+def find_fine_start(
+    objective: MetricObjective, parameters: Parameters, row_count: int, config: MetricConfig
+) -> Parameters | None:
+    """Return a start that resolves the column along which the base model's residuals are most correlated, if any is.
+
+    Gradients do not lead there, as coarser neighbourhoods seldom hold two rows that are so close.
+    """
+    rows, residuals = objective.compute_held_out_residuals()
+    (columns,) = np.nonzero(np.isfinite(parameters.log_increments[:, config.knot_count // 2]))  # those of many values
+    if len(rows) < config.resolved_rows or not len(columns):
+        return None
+    residuals = bound_residuals(residuals)
+    correlations = [compute_autocorrelation(objective.positions[rows, column], residuals) for column in columns]
+    if max(correlations) * len(rows) ** 0.5 < config.min_start_score:
+        return None
+    column = columns[np.argmax(correlations)]
+    logger.info("The residuals have an autocorrelation of %.3f along the encoded column %d", max(correlations), column)
+    cell_count = min(len(np.unique(objective.positions[:, column])), row_count / config.resolved_rows, len(rows) / 2)
+    log_scales = parameters.log_scales.copy()
+    log_scales[column] = np.log(config.initial_spread * cell_count / np.exp(parameters.log_increments[column]).sum())
+    return parameters._replace(log_scales=log_scales)

@@ -1,0 +1,1 @@
+"""Which rows are held out, and when a change counts as a gain."""
