@@ -68,7 +68,7 @@ class BoostingConfig:
     min_round_fraction: float = 0.2
     rows_per_leaf: int = 200
     min_leaves: int = 16
-    max_leaves: int = 127
+    max_leaves: int = 255
     max_tree_features: int = 32
     split_feature_fraction: float = 0.5  # random subsets decorrelate the trees
     l2_penalty_rows: float = 10.0
@@ -116,12 +116,18 @@ class MetricConfig:
     steps_per_round: int = 12
     batches_per_step: int = 8
     batch_rows: int = 256
+    batch_overlap: float = 0.5
     initial_spread: float = 0.5  # of all features together, in kernel widths
     initial_ridge: float = 0.3
-    initial_smoothing: float = 0.05
-    initial_offset_fraction: float = 0.5
+    initial_smoothing: float = 0.2
+    initial_offset_fraction: float = 0.3
     max_smoothing: float = 8.0  # float32 resolves the kernel up to here, where it is nearly Gaussian
-    scale_rate: float = 0.15  # Adam's steps, for the logarithms of the scales, the ridge and the smoothing
+    scale_rate: float = 0.2  # Adam's steps, for the logarithms of the scales, the ridge and the smoothing
+    split_power: float = 0.25  # a feature's first scale follows its trees' splits to this power
+    kernel_rate: float = 0.3
+    max_trained_c: float = 500.0  # float32 limits the training to about this C, so a larger one is searched in float64
+    min_round_gain: float = 0.15  # after a round that gains this much, one more is added
+    max_added_rounds: int = 6
     warp_rate: float = 0.06
     matrix_rate: float = 0.02
     offset_rate: float = 0.05
@@ -193,6 +199,8 @@ class SvmConfig:
 @dataclass(frozen=True)
 class SearchConfig:
     region_shapes: tuple[tuple[int, float], ...] = ((256, 0.25), (256, 1.0), (512, 1.0), (1024, 1.0), (1024, 2.0))
+    # The work of an iterative solver grows only with the square of the rows, and its losses need more of them.
+    iterative_shapes: tuple[tuple[int, float], ...] = ((1024, 0.5), (1024, 2.0))
     free_work: float = 3e7  # in kernel entries: the search starts at the largest shape that needs no more
     fixed_work: float = 3e8  # of the other stages, in the same units
     row_work: float = 1e3  # the same, for each row
@@ -203,7 +211,12 @@ class SearchConfig:
     search_gap: float = 0.005
     c_step: float = 4.0
     width_step: float = 2.0
-    max_trained_c: float = 500.0  # the metric's float32 limits it, so a larger C is searched in float64
+    precise_steps: tuple[tuple[float, float], ...] = (
+        (64.0, 2.0),
+        (8.0, 1.4),
+    )  # the error is then sensitive to the width
+    large_region_size: int = 512
+    precise_c: float = 1e9  # where the search starts for nearly noise-free data
     min_region_gain: float = 0.001  # of the loss, without which the base model predicts alone
 
 

@@ -57,8 +57,8 @@ def fit_boosted_trees(
     scores: np.ndarray,
     rng: np.random.Generator,
     round_count: int | None = None,
-) -> BaseModel:
-    """Return the trees that continue from `scores`, and add them to `scores`.
+) -> tuple[BaseModel, np.ndarray]:
+    """Return the trees that continue from `scores`, and each feature's gain. Add the trees to `scores`.
 
     There are `round_count` trees, or as many as lower the held-out rows' loss.
     """
@@ -74,7 +74,10 @@ def fit_boosted_trees(
             break
     for tree in trees[best_count:]:
         _subtract_tree(sample.rows.bins_by_feature, tree.splits, tree.values, booster.rows.leaves, scores)
-    return _export_trees(trees[:best_count], sample.binning.edges, len(scores))
+    split_gains = np.zeros(sample.bins.shape[1])
+    for tree in trees[:best_count]:
+        split_gains += np.bincount(tree.splits["feature"], tree.split_gains, len(split_gains))
+    return _export_trees(trees[:best_count], sample.binning.edges, len(scores)), split_gains
 
 
 class _Rows(NamedTuple):
@@ -92,6 +95,7 @@ class _Tree(NamedTuple):
     nodes: np.ndarray  # with bins as thresholds, and leaf indices as values
     splits: np.ndarray
     values: np.ndarray  # (outputs, leaves)
+    split_gains: np.ndarray
     gain: float  # on the held-out rows
 
 
@@ -208,7 +212,13 @@ class _Booster:
         self._update_derivatives()
         # The trapezoidal rule gives the change of the loss without a logarithm for each row.
         gain = 0.5 * (slope + self._measure_held_out_slope(values))
-        return _Tree(nodes[: 2 * leaf_count - 1], self._buffers.splits[:leaf_count].copy(), values, gain)
+        return _Tree(
+            nodes[: 2 * leaf_count - 1],
+            self._buffers.splits[:leaf_count].copy(),
+            values,
+            self._buffers.split_gains[:leaf_count].copy(),
+            gain,
+        )
 
 
 @compile_strict

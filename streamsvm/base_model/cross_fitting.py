@@ -36,7 +36,7 @@ def cross_fit_trees(
 
     def fit_member(half: int) -> BaseModel:
         scores, is_held_out = np.zeros(sample.rows.y.shape, np.float32), sample.rows.folds == half
-        member = fit_boosted_trees(sample, task, config, is_held_out, scores, np.random.default_rng(half))
+        member, _ = fit_boosted_trees(sample, task, config, is_held_out, scores, np.random.default_rng(half))
         held_out_scores[:, halves == half] = scores[:, is_held_out]
         return member
 

@@ -25,6 +25,7 @@ class Member(NamedTuple):
     fold: int  # that it held out, or its index among the far members
     round_count: int
     linear_penalty: float
+    split_gains: np.ndarray  # of each feature
 
 
 class Ensemble(NamedTuple):
@@ -113,10 +114,10 @@ def _fit_member(
 ) -> tuple[Member, np.ndarray]:
     """Also return its scores for the sample."""
     linear, scores, penalty = fit_linear_term(sample, task, is_held_out, config, previous and previous.linear_penalty)
-    trees = fit_boosted_trees(
+    trees, gains = fit_boosted_trees(
         sample, task, config.boosting, is_held_out, scores, rng, previous and previous.round_count
     )
-    return Member(sum_base_models([linear, trees], [1, 1]), fold, len(trees.roots), penalty), scores
+    return Member(sum_base_models([linear, trees], [1, 1]), fold, len(trees.roots), penalty, gains), scores
 
 
 class _EnsembleFitter:

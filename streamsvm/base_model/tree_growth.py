@@ -49,6 +49,7 @@ class TreeBuffers(NamedTuple):
     leaves: np.ndarray
     splits: np.ndarray
     row_indices: np.ndarray  # scratch
+    split_gains: np.ndarray  # of each leaf's split
 
 
 def allocate_tree_buffers(leaf_count: int, bin_count: int, channel_count: int, row_count: int) -> TreeBuffers:
@@ -58,6 +59,7 @@ def allocate_tree_buffers(leaf_count: int, bin_count: int, channel_count: int, r
         np.zeros(leaf_count, LEAF_STATE),
         np.zeros(leaf_count, SPLIT),
         np.empty(row_count, np.uint32),
+        np.zeros(leaf_count),
     )
 
 
@@ -184,7 +186,7 @@ def grow_boosted_tree(tree: TreeInput, buffers: TreeBuffers, nodes: np.ndarray) 
         node, split = nodes[left.node], buffers.splits[count]
         node.feature, node.threshold, node.child = left.feature, left.bin, 2 * count - 1
         split.leaf, split.feature, split.bin = best, left.feature, left.bin
-        right.low, right.high = left.low, left.high
+        right.low, right.high, buffers.split_gains[count] = left.low, left.high, left.gain
         if tree.signs[left.feature] > 0:
             left.high = right.low = left.middle
         elif tree.signs[left.feature] < 0:

@@ -303,7 +303,7 @@ def parse_one_class_config(parameters: dict[str, Any]) -> FitConfig:
         levels=(float(nu),),
         parameters={name: value for name, value in config.parameters.items() if name in parameters},
         svm=replace(config.svm, c_values=(1.0,), is_unscaled=True),  # the search derives C from nu
-        search=replace(config.search, region_shapes=(_ONE_CLASS_REGION_SHAPE,)),
+        search=replace(config.search, iterative_shapes=(_ONE_CLASS_REGION_SHAPE,)),
     )
 
 

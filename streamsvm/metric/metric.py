@@ -9,10 +9,10 @@ from streamsvm._utils.threads import open_thread_map
 from streamsvm.base_model.ensemble import Ensemble
 from streamsvm.config import FitConfig
 from streamsvm.metric.objective import MetricObjective, Parameters, compute_steepness
-from streamsvm.metric.simplification import simplify_parameters
+from streamsvm.metric.simplification import simplify_parameters, straighten_warps
 from streamsvm.metric.training import TASKS_PER_STEP, MetricTrainer, find_fine_start, initialize_parameters
 from streamsvm.metric.warps import Warps, build_position_encoder, compose_encoder, initialize_warps
-from streamsvm.model.encoder import Encoder
+from streamsvm.model.encoder import NUMBER, Encoder
 from streamsvm.model.kernels import KERNELS
 from streamsvm.preprocessing.encoding import Encoding, encode_features
 from streamsvm.preprocessing.sampling import Sample
@@ -24,6 +24,7 @@ class Metric(NamedTuple):
     encoder: Encoder  # of the regions' features, with a table for each fold
     matrix: np.ndarray  # as in `Regions`
     hyperparameters: Hyperparameters | None = None  # that were trained along with it, for the squared error
+    straight: Metric | None = None  # for nearly noise-free data: a variant without the kinks of the warps
 
     @property
     def steepness(self) -> np.ndarray:
@@ -45,6 +46,7 @@ class MetricTraining:
     def __init__(self, encoding: Encoding, ensemble: Ensemble | None, task: Task, config: FitConfig) -> None:
         self._encoding, self._ensemble, self._task, self._config = encoding, ensemble, task, config
         self._encoder = select_region_columns(encoding)
+        self._straight: Parameters | None = None
         self._is_diagonal = not all(KERNELS[kernel].rotation_invariant for kernel in config.svm.kernels)
 
     def _create_objective(self, sample: Sample) -> MetricObjective:
@@ -59,6 +61,7 @@ class MetricTraining:
         self._warps: Warps = initialize_warps(self._encoder, encode_features(self._encoder, statistics), config)
         objective = self._create_objective(sample)
         start = initialize_parameters(objective, self._warps, self._ensemble is not None, self._is_diagonal, config)
+        start.log_scales[:] += config.split_power * np.log(self._measure_relevance())
         starts = filter(None, [start, find_fine_start(objective, start, row_count, config)])
         trainers = [MetricTrainer(one, objective, self._is_diagonal, config, self._config.seed) for one in starts]
         with open_thread_map(min(thread_count, TASKS_PER_STEP)) as thread_map:
@@ -70,7 +73,17 @@ class MetricTraining:
         self._trainer = min(trainers, key=lambda trainer: trainer.relative_loss)
         return self._finish_training(objective, thread_count) if is_last_part else self
 
+    def _measure_relevance(self) -> np.ndarray:
+        """Return how much the base model's splits on each column change its score, around a mean of 1."""
+        totals, is_used = np.zeros(len(self._encoding.signs)), self._encoding.signs == 0
+        if self._ensemble is None or not is_used.any():
+            return np.ones(len(self._encoder.columns))
+        for member in self._ensemble.members:
+            totals += member.split_gains
+        return 0.1 + 0.9 * (totals[is_used] + 1e-30) / (totals[is_used].mean() + 1e-30)
+
     def train_on_dense_sample(self, sample: Sample, thread_count: int) -> MetricTraining:
+        self._trainer.reset_kernel()
         return self._finish_training(self._create_objective(sample), thread_count)
 
     def _finish_training(self, objective: MetricObjective, thread_count: int) -> MetricTraining:
@@ -78,12 +91,18 @@ class MetricTraining:
         with open_thread_map(min(thread_count, TASKS_PER_STEP)) as thread_map:
             trainer.run_rounds(objective, config.round_count, thread_map)
             trainer.parameters = simplify_parameters(trainer, objective, self._is_diagonal, config, thread_map)
+        if 0.5 / np.exp(trainer.parameters.log_kernel[0]) > config.max_trained_c:
+            is_number = self._encoder.columns["kind"] == NUMBER
+            self._straight = straighten_warps(trainer.parameters, self._warps, is_number, objective)
         logger.info("The metric has %.4f times the base model's loss", trainer.relative_loss)
         return self
 
     def build_metric(self, required_sources: list[int]) -> Metric:
         """The features in `required_sources` keep their columns, even where the matrix ignores them."""
-        parameters: Parameters = self._trainer.parameters
+        straight = self._straight and self._compose_metric(self._straight, required_sources)
+        return self._compose_metric(self._trainer.parameters, required_sources)._replace(straight=straight)
+
+    def _compose_metric(self, parameters: Parameters, required_sources: list[int]) -> Metric:
         is_used = parameters.matrix.any(axis=1)
         (columns,) = np.nonzero(is_used | np.isin(self._encoder.columns["source"], required_sources))
         increments = np.exp(parameters.log_increments + parameters.log_scales[:, None].astype(np.float64))

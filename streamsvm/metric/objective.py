@@ -15,7 +15,8 @@ from streamsvm.config import FitConfig
 from streamsvm.metric.held_out_error import Neighborhood, allocate_workspace, differentiate_error, predict_anchors
 from streamsvm.metric.warps import accumulate_increments, add_knot_gradients, interpolate_positions
 from streamsvm.model.encoder import Encoder
-from streamsvm.partitioning.growing import GrownTree, grow_tree
+from streamsvm.partitioning.growing import grow_tree
+from streamsvm.partitioning.overlap import RegionGatherer, RegionShape, build_leaf_layout
 from streamsvm.partitioning.splits import MAX_SPLIT_RESPONSES, SplitRule
 from streamsvm.preprocessing.encoding import Encoding, encode_features
 from streamsvm.preprocessing.sampling import Sample
@@ -126,25 +127,25 @@ class MetricObjective:
         order = np.argsort(indices := np.concatenate(rows))
         return indices[order], (self.targets[indices] - np.concatenate(offsets))[order].T
 
-    def partition_rows(self, parameters: Parameters, max_rows: int, seed: int = 0) -> GrownTree:
-        responses = (self.targets - parameters.offset_fraction * self._mean_offsets)[:, :MAX_SPLIT_RESPONSES].copy()
-        rule = SplitRule(compute_steepness(parameters.matrix), self._config.partition.gain_weight, False, seed)
-        return grow_tree(parameters.warp_positions(self.positions), responses, max_rows, rule)
-
     def draw_batches(self, parameters: Parameters, count: int, rng: np.random.Generator) -> list[Batch]:
-        """Return up to `count` distinct regions under the present metric, each with one fold held out."""
-        batch_rows = self._config.metric.batch_rows
-        _, order, spans, _ = self.partition_rows(parameters, batch_rows)
-        batches = []
+        """Return up to `count` distinct regions under the present metric, each with one fold held out.
+
+        Their overlap shows the metric which rows beyond a split must not count as near.
+        """
+        config, points = self._config.metric, parameters.warp_positions(self.positions)
+        shape = RegionShape(int(config.batch_rows / (1 + config.batch_overlap)), config.batch_overlap)
+        shape = RegionShape(config.batch_rows, 0.0) if len(points) <= config.batch_rows else shape
+        responses = (self.targets - parameters.offset_fraction * self._mean_offsets)[:, :MAX_SPLIT_RESPONSES].copy()
+        rule = SplitRule(compute_steepness(parameters.matrix), self._config.partition.gain_weight)
+        tree, order, spans, _ = grow_tree(points, responses, shape.size, rule)
+        points = points.take(order, axis=0)
+        gatherer, batches = RegionGatherer(build_leaf_layout(tree, spans, points), shape), []
         for index in rng.permutation(len(spans) * len(self.held_out))[:count].tolist():
-            (start, stop), (fold, member) = (
-                spans[index // len(self.held_out)],
-                self.held_out[index % len(self.held_out)],
-            )
-            rows = order[start:stop][:batch_rows]
-            if 0 < np.count_nonzero(is_anchor := self.folds[rows] == fold) < len(rows):
+            fold, member = self.held_out[index % len(self.held_out)]
+            rows = order[gatherer.find_rows(index // len(self.held_out), points)[0][: config.batch_rows]]
+            if 0 < (anchor_count := np.count_nonzero(is_anchor := self.folds[rows] == fold)) < len(rows):
                 batches.append(
-                    Batch(np.concatenate([rows[~is_anchor], rows[is_anchor]]), len(rows) - int(is_anchor.sum()), member)
+                    Batch(np.append(rows[~is_anchor], rows[is_anchor]), len(rows) - int(anchor_count), member)
                 )
         return batches
 
@@ -178,8 +179,11 @@ class MetricObjective:
             if has_gradients:
                 by_kernel += differentiate_error(neighborhood, smoothing, space, by_coordinates[span], by_targets[span])
         residuals, base_residuals = residuals[is_anchor], (self.targets[rows] - offsets)[is_anchor]
-        sizes = [np.abs(array, dtype=np.float64) for array in (residuals, base_residuals)]
-        loss, base_loss = (weights[is_anchor] @ np.square(array.clip(max=limit or None)).sum(axis=1) for array in sizes)
+        squares = [np.square(array, dtype=np.float64).sum(axis=1) for array in (residuals, base_residuals)]
+        # Unlike the Huber loss, whose gradient is taken, this total is not decided by the largest outliers.
+        loss, base_loss = (
+            weights[is_anchor] @ (limit**2 * np.log1p(one / limit**2) if limit else one) for one in squares
+        )
         if not has_gradients:
             return BatchErrors(loss, base_loss, residuals)
         by_warped, increments = by_coordinates @ parameters.matrix.T, parameters.compute_increments()

@@ -9,6 +9,7 @@ from streamsvm._utils.threads import MapFunction
 from streamsvm.config import MetricConfig
 from streamsvm.metric.objective import MetricObjective, Parameters
 from streamsvm.metric.training import TASKS_PER_STEP, MetricTrainer
+from streamsvm.metric.warps import Warps
 
 _STATISTICS_ROWS = 4096
 
@@ -38,7 +39,7 @@ def simplify_parameters(
                 return candidate
         return parameters
 
-    parameters = select_first([_restore_warps(parameters, trainer.initial, positions)])
+    parameters = select_first([_replace_warps(parameters, trainer.initial.log_increments, positions)])
     coordinates = [parameters.warp_positions(objective.positions[batch.rows]) @ parameters.matrix for batch in batches]
     budgets = np.median([points.var(axis=0).sum() for points in coordinates]) * np.array(config.pruned_fractions)
     # Rare values count by their range, and not by their frequency.
@@ -57,9 +58,19 @@ def simplify_parameters(
     return select_first(parameters._replace(matrix=parameters.matrix.compress(mask, axis=1)) for mask in masks)
 
 
-def _restore_warps(parameters: Parameters, initial: Parameters, positions: np.ndarray) -> Parameters:
-    """Return the initial shapes of the warps, at their trained spreads."""
-    restored = parameters._replace(log_increments=initial.log_increments)
+def straighten_warps(
+    parameters: Parameters, warps: Warps, is_number: np.ndarray, objective: MetricObjective
+) -> Parameters:
+    """A column of few values keeps its warp, whose kinks lie between no rows."""
+    is_changed = is_number & ~np.isnan(warps.knots[:, warps.knots.shape[1] // 2])
+    straight = np.nan_to_num(np.log(np.diff(warps.knots)), nan=-np.inf)
+    log_increments = np.where(is_changed[:, None], straight, parameters.log_increments).astype(np.float32)
+    return _replace_warps(parameters, log_increments, objective.positions[:_STATISTICS_ROWS])
+
+
+def _replace_warps(parameters: Parameters, log_increments: np.ndarray, positions: np.ndarray) -> Parameters:
+    """Return warps of other shapes, at the trained spreads."""
+    restored = parameters._replace(log_increments=log_increments)
     new_spreads, old_spreads = (one.warp_positions(positions).std(axis=0) + 1e-30 for one in (parameters, restored))
     return restored._replace(log_scales=restored.log_scales + np.log(new_spreads / old_spreads))
 

@@ -11,7 +11,7 @@ from streamsvm._utils.threads import MapFunction
 from streamsvm.base_model.blocks import bound_residuals, compute_autocorrelation
 from streamsvm.config import MetricConfig
 from streamsvm.metric.held_out_error import MIN_RIDGE
-from streamsvm.metric.objective import MetricObjective, Parameters
+from streamsvm.metric.objective import MetricObjective, Parameters, compute_steepness
 from streamsvm.metric.warps import Warps
 from streamsvm.svm.task import estimate_residual_scale
 
@@ -19,6 +19,7 @@ TASKS_PER_STEP = 2  # fixed, so that the number of threads changes no sum
 _MAX_LOG_INCREMENT_CHANGE = 4.0  # keeps distinct values apart in float32
 _MIN_SMOOTHING = 0.0025
 _PRINCIPAL_AXIS_ROWS = 2048
+_MAX_PAIRED_COLUMNS, _MAX_PAIR_PRODUCTS = 1024, 1 << 30
 
 
 def initialize_parameters(
@@ -34,6 +35,7 @@ def initialize_parameters(
         np.log([config.initial_ridge, config.initial_smoothing], dtype=np.float32),
         np.array([config.initial_offset_fraction * has_offsets], np.float32),
     )
+    parameters.log_scales[:] += np.log(_measure_interactions(objective, parameters, config))
     if parameters.matrix.shape[1] == column_count:
         return parameters
     warped = parameters.warp_positions(objective.positions[:_PRINCIPAL_AXIS_ROWS])
@@ -42,6 +44,25 @@ def initialize_parameters(
     for _ in range(3):  # subspace iteration
         axes = np.linalg.qr(warped.T @ (warped @ axes))[0]
     return parameters._replace(matrix=np.ascontiguousarray(axes))
+
+
+def _measure_interactions(objective: MetricObjective, parameters: Parameters, config: MetricConfig) -> np.ndarray:
+    """Return a factor above 1 for each column whose product with another explains the base model's residuals.
+
+    Among many columns, neither a tree nor a gradient finds two that matter only together.
+    """
+    rows, residuals = objective.compute_held_out_residuals()
+    if not 1 < (column_count := len(parameters.matrix)) <= _MAX_PAIRED_COLUMNS or not len(rows):
+        return np.ones(column_count)
+    count = _MAX_PAIR_PRODUCTS // column_count**2
+    points, values = (
+        parameters.warp_positions(objective.positions[rows[:count]]),
+        bound_residuals(residuals[:1, :count]).T,
+    )
+    points -= points.mean(axis=0)
+    terms = points * values
+    scores = np.abs(terms.T @ points) / np.sqrt(np.square(terms).T @ np.square(points) + 1e-30)
+    return (scores.max(axis=1) / config.min_start_score).clip(1, column_count**0.5)
 
 
 class MetricTrainer:
@@ -53,6 +74,7 @@ class MetricTrainer:
         self.initial, self.parameters, self.noise = parameters, deepcopy(parameters), objective.initial_noise
         self.relative_loss, self.round_count = 1.0, 0  # over the base model's, in the latest round
         self._config, self._rng, self._step, self._mean_loss = config, np.random.default_rng(seed), 0, 0.0
+        self._added_rounds = 0
         self._means, self._squares = ([np.zeros_like(array) for array in parameters] for _ in range(2))
         anchor_count = sum(np.count_nonzero(objective.folds == fold) for fold, _ in objective.held_out)
         damping = min(1.0, anchor_count / config.full_rate_anchors)
@@ -62,13 +84,17 @@ class MetricTrainer:
             damping * config.warp_rate,
             config.scale_rate,
             damping * matrix_rate,
-            config.scale_rate,
+            config.kernel_rate,
             offset_rate,
         )
 
+    def reset_kernel(self) -> None:
+        """Undo any smoothing beyond the start. Finer structure would have no gradient under it."""
+        np.minimum(self.parameters.log_kernel, self.initial.log_kernel, out=self.parameters.log_kernel)
+
     def run_rounds(self, objective: MetricObjective, last_round: int, thread_map: MapFunction) -> None:
         config = self._config
-        for self.round_count in range(self.round_count + 1, last_round + 1):  # noqa: B020
+        while self.round_count < last_round + self._added_rounds * (last_round == config.round_count):
             batches = objective.draw_batches(
                 self.parameters, config.steps_per_round * config.batches_per_step, self._rng
             )
@@ -88,14 +114,20 @@ class MetricTrainer:
                     self._take_step(loss, gradients)
                     scale = estimate_residual_scale(np.concatenate([result.residuals for result in results]))
                     self.noise, losses = self.noise**0.7 * scale**0.3, np.add(losses, (loss, base_loss))
-            self.relative_loss = losses[0] / losses[1] if losses[1] else 1.0
+            previous_loss, self.relative_loss = self.relative_loss, losses[0] / losses[1] if losses[1] else 1.0
+            self.round_count += 1
+            if (
+                self.round_count > config.round_count // 3
+                and self.relative_loss < (1 - config.min_round_gain) * previous_loss
+            ):
+                self._added_rounds = min(self._added_rounds + 1, config.max_added_rounds)
 
     def _take_step(self, loss: float, gradients: list[np.ndarray]) -> None:
         """The gradients are those of the loss's logarithm, which may fall by orders of magnitude."""
         config, parameters, decay = self._config, self.parameters, self._config.moment_decay
         self._step += 1
         self._mean_loss += (loss - self._mean_loss) / min(self._step, 5)
-        progress = (self._step - 1) / (config.round_count * config.steps_per_round)
+        progress = (self._step - 1) / ((config.round_count + self._added_rounds) * config.steps_per_round)
         schedule = min(1.0, 2 * (1 - progress)) / (1 - decay**self._step) ** 0.5
         for rate, values, means, squares, gradient in zip(
             self._rates, parameters, self._means, self._squares, gradients, strict=True

@@ -49,7 +49,7 @@ def initialize_warps(encoder: Encoder, points: np.ndarray, config: MetricConfig)
                 steps, values = np.diff(knots), sample
         # A rare value must not be far from the others merely because it is rare.
         warps.knots[column, : len(knots)] = knots
-        warps.increments[column, : len(steps)] = steps / max(values.std(), steps.sum() / 8)
+        warps.increments[column, : len(steps)] = steps / max(values.std(), steps.sum() / 8, steps.max() / 2)
     return warps
 
 

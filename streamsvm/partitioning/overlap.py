@@ -77,17 +77,21 @@ class RegionGatherer:
             np.empty(self.max_scanned_rows),
         )
 
-    def gather_rows(self, region: int, rows: np.ndarray) -> RegionRows:
+    def find_rows(self, region: int, rows: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return the indices of the region's rows, the owned ones first, and its reach."""
         (start, stop), (size, overlap), buffers = self._layout.spans[region].tolist(), self._shape, self._buffers
         count = round(overlap * max(stop - start, _MIN_OWNED_FRACTION * size)) if stop - start <= size else 0
         scanned_count = _scan_neighbors(self._layout, self._leaves[region], size, rows, buffers) if count else 0
-        out = np.empty((stop - start + (count := min(count, scanned_count)), rows.shape[1]), np.float32)
-        out[: stop - start], max_distance = rows[start:stop], 0.0
+        indices, max_distance = np.arange(start, stop + (count := min(count, scanned_count))), 0.0
         if count:
             distances = buffers.distances[:scanned_count]
             max_distance = float(np.partition(distances, count - 1)[count - 1])
-            _copy_nearest_rows(rows, buffers.indices, distances, max_distance, out[stop - start :])
-        return RegionRows(out, stop - start, max_distance * 1.001)
+            _select_nearest_rows(buffers.indices, distances, max_distance, indices[stop - start :])
+        return indices, max_distance * 1.001
+
+    def gather_rows(self, region: int, rows: np.ndarray) -> RegionRows:
+        (indices, reach), (start, stop) = self.find_rows(region, rows), self._layout.spans[region].tolist()
+        return RegionRows(rows.take(indices, axis=0), stop - start, reach)
 
 
 @compile_strict
@@ -118,9 +122,7 @@ def _scan_neighbors(layout: LeafLayout, leaf: int, max_rows: int, rows: np.ndarr
 
 
 @compile_strict
-def _copy_nearest_rows(
-    rows: np.ndarray, indices: np.ndarray, distances: np.ndarray, max_distance: float, out: np.ndarray
-) -> None:
+def _select_nearest_rows(indices: np.ndarray, distances: np.ndarray, max_distance: float, out: np.ndarray) -> None:
     """Fill `out`. Rows that tie at `max_distance` are taken evenly from all of them."""
     remaining_count, tie_count = len(out), 0
     for distance in distances:
@@ -132,6 +134,4 @@ def _copy_nearest_rows(
             is_taken = taken_count < remaining_count and position == taken_count * tie_count // remaining_count
             position, taken_count = position + 1, taken_count + is_taken
         if is_taken:
-            for k in range(rows.shape[1]):
-                out[count, k] = rows[indices[i], k]
-            count += 1
+            out[count], count = indices[i], count + 1

@@ -29,7 +29,7 @@ _INTEGER_TYPES = (np.dtype("i1"), 127), (np.dtype("<i2"), 32767)
 
 
 class Hyperparameters(NamedTuple):
-    """An automatic `C` applies to stored weights and a target of unit spread. A given one applies to the user's."""
+    """An automatic `C` is that of the squared error, for the stored weights. A given one is the user's own."""
 
     kernel: str
     gamma: float
@@ -173,7 +173,9 @@ class RegionSolver:
         if (radius := float(np.abs(points).max())) > COORDINATE_LIMIT:
             points.clip(-COORDINATE_LIMIT, COORDINATE_LIMIT, out=points)
 
-        cost = hyperparameters.C * (self.weight_unit if config.c_values else loss.get_cost_unit(targets.spread or 1.0))
+        cost = hyperparameters.C * (
+            self.weight_unit if config.c_values else 2 / loss.estimate_curvature(hyperparameters.noise / targets.scale)
+        )
         if not (config.c_values or kernel_type.stationary):
             cost /= max(float(compute_kernel_diagonal(kernel, points[:row_count]).mean()), 1e-30)
         costs, epsilon = cost * weights, self._get_epsilon(hyperparameters)

@@ -32,7 +32,7 @@ def build_regions(
     context: FitContext, samples: Samples, shared: SharedResults, previous: PreviousFit | None
 ) -> tuple[Regions, np.ndarray]:
     """Also return the digests of their rows. Where the base model predicts alone, one empty region remains."""
-    config, data, store, (encoding, base_models, metric, (hyperparameters, shape), validation) = (
+    config, data, store, (encoding, base_models, metric, (hyperparameters, shape, _), validation) = (
         context.config,
         context.data,
         context.store,

@@ -114,6 +114,7 @@ def _run_shared_stages(context: FitContext, samples: Samples) -> SharedResults:
     trained = train_metric(context, samples, encoding, base_models)
     validator = create_validator(context, samples, encoding, base_models, trained)
     tuning = search_shared_hyperparameters(context, validator)
-    return SharedResults(
-        encoding, base_models, trained.metric, tuning, validate_shared_results(context, validator, tuning)
-    )
+    if tuning.is_straight and trained.metric.straight:
+        validator = replace(validator, metric=trained.metric.straight)
+    validation = validate_shared_results(context, validator, tuning)
+    return SharedResults(encoding, base_models, validator.metric, tuning, validation)

@@ -135,6 +135,7 @@ def create_validator(
         encoding,
         base_models,
         metric,
+        metric,
         build_task(encoding, config),
         config,
         gram_bytes,
@@ -148,7 +149,7 @@ def _run_validator[Result](context: FitContext, name: str, call: partial[Result]
 @stage("search")
 def search_shared_hyperparameters(context: FitContext, validator: Validator) -> Tuning:
     tuning = _run_validator(context, "Searching", partial(search_hyperparameters, validator, context.data.row_count))
-    logger.info("Selected %s and %s", *tuning)
+    logger.info("Selected %s and %s", tuning.hyperparameters, tuning.shape)
     return tuning
 
 

@@ -29,7 +29,10 @@ def validate_model(
     )
     is_calibrated = not svm.is_unscaled and not svm.penalty_strength
     needs_scores = is_calibrated or not (task.class_count or (svm.is_unscaled and svm.is_fixed))
-    if not needs_scores or (held_out := validator.compute_scores(*tuning, thread_count)) is None:
+    if (
+        not needs_scores
+        or (held_out := validator.compute_scores(tuning.hyperparameters, tuning.shape, thread_count)) is None
+    ):
         return Validation(calibration, intervals, NO_LOSSES)
     if is_calibrated:
         has_base_model = validator.base_models is not None

@@ -63,6 +63,7 @@ class Validator:
     encoding: Encoding
     base_models: BaseModels | None
     metric: Metric
+    cell_metric: Metric  # that selects the rows, so that all metrics are compared on the same
     task: Task
     config: FitConfig
     gram_bytes: int
@@ -71,7 +72,7 @@ class Validator:
         sample, holdout, seed = self.sample, self.holdout, self.config.seed
         if sample.row_count <= row_count:
             return sample, holdout
-        arguments = self.metric.encoder, self.metric.steepness, row_count / sample.row_count
+        arguments = self.cell_metric.encoder, self.cell_metric.steepness, row_count / sample.row_count
         cells = select_cells(sample, holdout, *arguments, self.config.sample.dense_cell_rows, seed)
         return cells.select_rows(sample, seed), holdout and cells.select_rows(holdout, seed)
 
@@ -98,7 +99,7 @@ class Validator:
         )
         masks = ((member, sample.folds == fold) for member, fold in enumerate(folds))
         valid_masks = ((member, mask) for member, mask in masks if mask.any() and not mask.all())
-        for member, mask in islice(valid_masks, round(row_count / sample.row_count)):
+        for member, mask in islice(valid_masks, max(round(row_count / sample.row_count), 1)):
             yield self._build_split(sample.select_rows(~mask), sample.select_rows(mask), ensemble, member, False)
 
     def build_training_split(self, row_count: int) -> ValidationSplit:
@@ -153,20 +154,27 @@ class Validator:
         self, hyperparameters: Hyperparameters, shape: RegionShape, thread_count: int
     ) -> OutOfFoldScores | None:
         """Return None if no row can be held out. Larger regions take fewer rows, so that the work stays about equal."""
-        search, parts = self.config.search, []
+        search, parts = self.config.search, list[OutOfFoldScores]()
         row_count = max(search.calibration_rows * search.region_shapes[0][0] // shape.max_row_count, search.search_rows)
         far_model = self.base_models and self.base_models.far and self.base_models.far.build_model()
         with open_thread_map(thread_count) as thread_map:
-            for split in chain(self.iter_near_splits(row_count), self.iter_far_splits(row_count)):
-                if split.queries.row_count:
-                    local, supports, _, _ = self.predict_split(split, hyperparameters, shape, thread_map)
-                    far = split.base_scores
-                    if far_model and not split.is_far:
-                        far = far_model.compute_scores(encode_features(self.encoding.encoder, split.queries))
-                    parts.append(
-                        (split.queries, split.base_scores, far, local, supports, np.full(len(supports), split.is_far))
+            for split in chain(self.iter_near_splits(row_count), self.iter_far_splits(row_count // 2)):
+                if not split.queries.row_count:
+                    continue
+                far = split.base_scores
+                if split.is_far and parts:
+                    # What the base model adds to the far model does not carry to a new block, and so is noise there.
+                    additions, rng = parts[0].base - parts[0].far, np.random.default_rng(0)
+                    split = split._replace(base_scores=far + rng.choice(additions, split.queries.row_count, axis=1))
+                elif far_model and not split.is_far:
+                    far = far_model.compute_scores(encode_features(self.encoding.encoder, split.queries))
+                local, supports, _, _ = self.predict_split(split, hyperparameters, shape, thread_map)
+                parts.append(
+                    OutOfFoldScores(
+                        split.queries, split.base_scores, far, local, supports, np.full(len(supports), split.is_far)
                     )
-        if not parts:
+                )
+        if not parts or parts[0].is_far.any():
             return None
         queries, *arrays = zip(*parts, strict=True)
         return OutOfFoldScores(concatenate_samples(queries), *(np.concatenate(part, axis=-1) for part in arrays))

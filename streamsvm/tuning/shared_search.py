@@ -1,15 +1,17 @@
 """Selecting the hyperparameters and the region shape that all regions share."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from streamsvm._utils.logs import logger
-from streamsvm._utils.threads import open_thread_map
+from streamsvm._utils.threads import MapFunction, open_thread_map
 from streamsvm.config import FitConfig
 from streamsvm.partitioning.overlap import RegionShape
 from streamsvm.preprocessing.encoding import encode_features
+from streamsvm.preprocessing.sampling import concatenate_samples
 from streamsvm.svm.least_squares import estimate_direct_work
 from streamsvm.svm.problem import Hyperparameters
 from streamsvm.svm.task import estimate_residual_scale
@@ -25,14 +27,14 @@ _MAX_REGION_VALUES = 1 << 19  # of a region's coefficients, with which many clas
 class Tuning(NamedTuple):
     hyperparameters: Hyperparameters
     shape: RegionShape
+    is_straight: bool = False  # whether the metric's straight variant was selected
 
 
 def list_region_shapes(config: FitConfig, output_count: int) -> list[RegionShape]:
     """Return the shapes that the search may select, from the cheapest."""
     size, overlap = config.partition.region_size, config.partition.overlap
-    shapes = (
-        RegionShape(size or one[0], one[1] if overlap is None else overlap) for one in config.search.region_shapes
-    )
+    defaults = config.search.region_shapes if config.loss.is_least_squares else config.search.iterative_shapes
+    shapes = (RegionShape(size or one[0], one[1] if overlap is None else overlap) for one in defaults)
     first, *others = sorted(set(shapes))
     return [
         first,
@@ -40,7 +42,7 @@ def list_region_shapes(config: FitConfig, output_count: int) -> list[RegionShape
     ]
 
 
-def _make_start(validator: Validator) -> Hyperparameters:
+def _make_start(validator: Validator, row_count: int) -> Hyperparameters:
     """Return the trained hyperparameters, as far as the user's kernel, loss and parameters let them apply."""
     svm, loss, metric, sample = validator.config.svm, validator.task.loss, validator.metric, validator.sample
     start = metric.hyperparameters
@@ -54,11 +56,17 @@ def _make_start(validator: Validator) -> Hyperparameters:
         )
     kernel = (svm.kernels or [start.kernel])[0]
     gamma = start.gamma if kernel == start.kernel else convert_width(kernel, measure_width(start))
-    return start._replace(
-        kernel=kernel,
-        gamma=svm.gammas[len(svm.gammas) // 2] if svm.gammas else float(gamma),
-        C=svm.c_values[len(svm.c_values) // 2] if svm.c_values else loss.convert_least_squares_c(start.C),
+    gamma, cost = (
+        given[len(given) // 2] if given else float(value)
+        for given, value in [(svm.gammas, gamma), (svm.c_values, start.C)]
     )
+    if svm.has_scale_gamma and not svm.normalizes_regions:
+        gamma = _compute_scale_gamma(validator)
+    if not loss.has_target:  # the one-class SVM's 1 / (nu · total weight), for the rows of a full region
+        mean_weight = sample.weights.mean(dtype=np.float64) * validator.encoding.targets.weight_unit
+        region_rows = min(row_count, list_region_shapes(validator.config, 1)[0].max_row_count)
+        cost = 1 / (validator.task.levels[0] * region_rows * mean_weight)
+    return start._replace(kernel=kernel, gamma=gamma, C=cost)
 
 
 def _compute_scale_gamma(validator: Validator) -> float:
@@ -73,71 +81,91 @@ def _compute_scale_gamma(validator: Validator) -> float:
     return float(np.float32(1 / total_variance)) if total_variance > 1e-30 else 1.0
 
 
+class _Evaluator:
+    """Scores candidates on the same held-out rows."""
+
+    def __init__(self, validator: Validator, row_count: int, shape: RegionShape, thread_map: MapFunction) -> None:
+        self.validator, self._row_count, self._thread_map, config = validator, row_count, thread_map, validator.config
+        if config.svm.penalty_strength:
+            self._splits = [validator.build_training_split(config.search.search_rows)]
+        else:
+            self._splits = list(
+                validator.iter_near_splits(
+                    config.search.search_rows // (1 + shape.size // config.search.large_region_size)
+                )
+            )
+        self.query_count = sum(split.queries.row_count for split in self._splits)
+
+    def evaluate(self, shape: RegionShape, hyperparameters: Hyperparameters) -> Candidate:
+        task, config, queries = (
+            self.validator.task,
+            self.validator.config.search,
+            concatenate_samples(split.queries for split in self._splits),
+        )
+        results = [
+            self.validator.predict_split(split, hyperparameters, shape, self._thread_map) for split in self._splits
+        ]
+        y, scores = task.expand_targets(queries.targets.T), np.hstack([result.scores for result in results])
+        losses = queries.weights * (
+            task.loss.compute_validation_losses(y, scores, np.array(task.levels)) + results[0].penalty
+        )
+        work = config.fixed_work + self._row_count * (config.row_work + results[0].work)
+        logger.debug("%s with %s has the loss %.6g and the work %.3g", hyperparameters, shape, losses.mean(), work)
+        return Candidate(hyperparameters, losses, work, estimate_residual_scale(y - scores))
+
+    def start_search(self, shape: RegionShape, start: Hyperparameters) -> Search:
+        svm, config = self.validator.config.svm, self.validator.config.search
+        config = replace(config, min_score=0.0, work_penalty=0.0) if svm.penalty_strength else config
+        return Search(
+            partial(self.evaluate, shape),
+            self.evaluate(shape, start),
+            svm,
+            config,
+            self.validator.task.loss.is_least_squares,
+        )
+
+
 def search_hyperparameters(validator: Validator, row_count: int, thread_count: int) -> Tuning:
     config, task, svm, loss = validator.config, validator.task, validator.config.svm, validator.task.loss
-    start, shapes = _make_start(validator), list_region_shapes(config, task.output_count)
+    start, shapes = _make_start(validator, row_count), list_region_shapes(config, task.output_count)
     while len(shapes) > 1 and _estimate_work(shapes[1], row_count) <= config.search.free_work:
         del shapes[0]
-    if svm.has_scale_gamma and not svm.normalizes_regions:
-        start = start._replace(gamma=_compute_scale_gamma(validator))
-    if not loss.has_target:  # the one-class SVM's 1 / (nu · total weight), for the rows of a full region
-        mean_weight = validator.sample.weights.mean(dtype=np.float64) * validator.encoding.targets.weight_unit
-        return Tuning(
-            start._replace(C=1 / (task.levels[0] * min(row_count, shapes[0].max_row_count) * mean_weight)), shapes[0]
-        )
     # The metric's training was this search already, unless float32 limited it or the anchors were not held out.
-    is_trained = (
-        svm.is_automatic
-        and loss.is_least_squares
-        and config.search.max_trained_c > start.C
-        and validator.holdout is None
-    )
+    is_precise = validator.metric.straight is not None
+    is_trained = svm.is_automatic and loss.is_least_squares and not is_precise and validator.holdout is None
     needs_epsilon = task.epsilon is None and loss.epsilon_fraction > 0
-    if (len(shapes) == 1 and is_trained) or (svm.is_fixed and svm.is_unscaled and not needs_epsilon):
+    if (
+        (len(shapes) == 1 and is_trained)
+        or (svm.is_fixed and svm.is_unscaled and not needs_epsilon)
+        or not loss.has_target
+    ):
         return Tuning(start, shapes[0])
-    search_config, search_rows = config.search, config.search.search_rows
-    if svm.penalty_strength:
-        splits, shapes = [validator.build_training_split(search_rows)], shapes[:1]
-        search_config = replace(search_config, min_score=0.0, work_penalty=0.0)
-    else:
-        splits = list(validator.iter_near_splits(search_rows))
-    if sum(split.queries.row_count for split in splits) < MIN_VALIDATION_ROWS:
-        return Tuning(start, shapes[0])
-    y = task.expand_targets(np.concatenate([split.queries.targets for split in splits]).T)
-    weights, shape = np.concatenate([split.queries.weights for split in splits]), shapes[0]
-
     with open_thread_map(thread_count) as thread_map:
-
-        def evaluate(hyperparameters: Hyperparameters, candidate_shape: RegionShape | None = None) -> Candidate:
-            results = [
-                validator.predict_split(split, hyperparameters, candidate_shape or shape, thread_map)
-                for split in splits
-            ]
-            scores = np.hstack([result.scores for result in results])
-            losses = weights * (loss.compute_validation_losses(y, scores, np.array(task.levels)) + results[0].penalty)
-            work = search_config.fixed_work + row_count * (search_config.row_work + results[0].work)
-            logger.debug(
-                "%s with %s has the loss %.6g and the work %.3g",
-                hyperparameters,
-                candidate_shape or shape,
-                losses.mean(),
-                work,
-            )
-            return Candidate(hyperparameters, losses, work, estimate_residual_scale(y - scores))
-
-        search = Search(evaluate, evaluate(start), svm, search_config, loss.is_least_squares)
+        if (evaluator := _Evaluator(validator, row_count, shapes[0], thread_map)).query_count < MIN_VALIDATION_ROWS:
+            return Tuning(start, shapes[0])
+        search, shape, is_straight = evaluator.start_search(shapes[0], start), shapes[0], False
         if not is_trained:
             if validator.base_models is not None:
                 search.search_offset_fraction()
-            is_smooth = loss.is_least_squares and search_config.max_trained_c <= start.C
-            search.search_kernels(svm.kernels or (("rbf",) * is_smooth if svm.is_learned else _UNTRAINED_KERNELS))
-        for larger_shape in shapes[1:]:
-            if not search.try_candidate(evaluate(search.best.hyperparameters, larger_shape)):
+            search.search_kernels(svm.kernels if svm.is_learned else svm.kernels or _UNTRAINED_KERNELS)
+        if validator.metric.straight and svm.is_automatic and loss.is_least_squares:
+            other = _Evaluator(replace(validator, metric=validator.metric.straight), row_count, shapes[0], thread_map)
+            smooth = Hyperparameters(
+                "rbf", convert_width("rbf", measure_width(start)), config.search.precise_c, noise=start.noise
+            )
+            smooth_search = other.start_search(shape, smooth)
+            for c_step, width_step in config.search.precise_steps:
+                smooth_search.config = replace(config.search, c_step=c_step, width_step=width_step)
+                smooth_search.search_scales()
+            if is_straight := search.try_candidate(smooth_search.best):
+                evaluator = other
+        for larger_shape in shapes[1:] * (not svm.penalty_strength):
+            if not search.try_candidate(evaluator.evaluate(larger_shape, search.best.hyperparameters)):
                 break
-            shape = larger_shape
+            shape, search.evaluate = larger_shape, partial(evaluator.evaluate, larger_shape)
         if not is_trained and shape != shapes[0]:
             search.search_scales()
-    return Tuning(search.best.hyperparameters._replace(noise=search.best.noise), shape)
+    return Tuning(search.best.hyperparameters._replace(noise=search.best.noise), shape, is_straight)
 
 
 def _estimate_work(shape: RegionShape, row_count: int) -> float:

@@ -52,6 +52,7 @@ class Loss(ABC):
     is_robust = True  # whether an outlying target has a bounded influence
     estimates_mean = False  # whether predictions sum to the total of the target
     initial_calibration_slope = 1.0  # from a region's score to the link scale, where no held-out rows calibrate it
+    curvature = 2.0
     link_smoothing = 0.1  # on the link scale, the loss is quadratic for residuals up to this fraction of their scale
     max_leaf_value = np.inf  # of one boosted tree: where the curvature vanishes, larger values oscillate
 
@@ -109,13 +110,9 @@ class Loss(ABC):
         cap = compute_weighted_quantiles(deviations, weights, [0.9])[0] or np.inf
         return np.array(intercepts), float(np.minimum(deviations, cap) @ weights / weights.sum(dtype=np.float64))
 
-    def convert_least_squares_c(self, c_value: float) -> float:
-        """Return a C that regularises about as much as `c_value` does for the squared error."""
-        return 2 * c_value**0.5
-
-    def get_cost_unit(self, spread: float) -> float:
-        """Return the factor that makes an automatic C independent of the target's spread."""
-        return spread
+    def estimate_curvature(self, noise: float) -> float:
+        """Return the mean of ∂²L/∂f² for residuals of the median size `noise`. The squared error has 2."""
+        return self.curvature
 
     def compute_validation_losses(self, y: np.ndarray, f: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """Return each row's loss from (outputs, rows) arrays of a region's scores. It does not depend on epsilon."""

@@ -45,9 +45,7 @@ class LogisticClassificationLoss(ClassificationLoss, SmoothLoss):
     name = "logistic"
     link = LogitLink()
     initial_calibration_slope = 1.0
-
-    def convert_least_squares_c(self, c_value: float) -> float:
-        return 8 * c_value
+    curvature = 0.25
 
     def minimize_objective(self, gram: Gram, objective: Objective, stop: StoppingCriteria) -> Solution:
         low, high = objective.costs * objective.dual.low, objective.costs * objective.dual.high

@@ -64,9 +64,6 @@ class DevianceLoss(Loss):
     def compute_validation_losses(self, y: np.ndarray, f: np.ndarray, levels: np.ndarray) -> np.ndarray:
         return compute_half_deviances(self.power, y[0], f[0])
 
-    def convert_least_squares_c(self, c_value: float) -> float:
-        return 2 * c_value
-
 
 class PoissonLoss(DevianceLoss):
     """exp(f) − yf, up to a constant."""

@@ -9,6 +9,8 @@ from streamsvm.svm.logistic import solve_logistic
 from streamsvm.svm.losses.base import DualParameters, Loss, Objective, SmoothLoss
 from streamsvm.svm.solver import UNBOUNDED, Solution, StoppingCriteria
 
+_DENSITY_AT_MEDIAN = 0.3  # times the median size of the noise: 0.27 for a normal and 0.32 for a Cauchy
+
 
 class EpsilonInsensitiveLoss(Loss):
     """max(|r| − ε, 0)."""
@@ -18,6 +20,9 @@ class EpsilonInsensitiveLoss(Loss):
 
     def build_dual_parameters(self, y: np.ndarray, level: float, epsilon: float) -> DualParameters:
         return DualParameters(-1, 1, epsilon=epsilon)
+
+    def estimate_curvature(self, noise: float) -> float:
+        return 2 * _DENSITY_AT_MEDIAN / noise
 
 
 class PinballLoss(Loss):
@@ -29,6 +34,9 @@ class PinballLoss(Loss):
     def build_dual_parameters(self, y: np.ndarray, level: float, epsilon: float) -> DualParameters:
         return DualParameters(level - 1, level)
 
+    def estimate_curvature(self, noise: float) -> float:
+        return _DENSITY_AT_MEDIAN / noise
+
 
 class HuberLoss(Loss):
     """r²/2 for |r| <= ε, else ε(|r| − ε/2)."""
@@ -36,15 +44,10 @@ class HuberLoss(Loss):
     name = "huber"
     epsilon_fraction = link_smoothing = 2.0
     requires_positive_epsilon = True
+    curvature = 1.0
 
     def build_dual_parameters(self, y: np.ndarray, level: float, epsilon: float) -> DualParameters:
         return DualParameters(-epsilon, epsilon, 1.0)
-
-    def convert_least_squares_c(self, c_value: float) -> float:
-        return 2 * c_value
-
-    def get_cost_unit(self, spread: float) -> float:
-        return 1.0
 
 
 class LogisticRegressionLoss(SmoothLoss):
@@ -52,6 +55,7 @@ class LogisticRegressionLoss(SmoothLoss):
 
     name = "logistic"
     link_smoothing = 2.0
+    curvature = 0.5
 
     def build_dual_parameters(self, y: np.ndarray, level: float, epsilon: float) -> DualParameters:
         return DualParameters(-1, 1)
@@ -83,12 +87,6 @@ class QuadraticLoss(Loss):
         means = y @ (fractions := weights / weights.sum(dtype=np.float64))
         return means, math.sqrt((np.square(y - means[:, None]) @ fractions).sum() / len(y))
 
-    def convert_least_squares_c(self, c_value: float) -> float:
-        return c_value
-
-    def get_cost_unit(self, spread: float) -> float:
-        return 1.0
-
 
 class SquaredErrorLoss(QuadraticLoss):
     """r²."""
@@ -107,6 +105,7 @@ class ExpectileLoss(QuadraticLoss):
     """τr² for r >= 0, else (1 − τ)r²."""
 
     name = "expectile"
+    curvature = 1.0
     has_level = True
 
     def build_dual_parameters(self, y: np.ndarray, level: float, epsilon: float) -> DualParameters:
