@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils import Tags
 
 from streamsvm._utils.logs import warn_caller
+from streamsvm._utils.metrics import RunningClassWeights
 from streamsvm.config import FitConfig
 from streamsvm.estimators.contributions import ContributionsMixin
 from streamsvm.estimators.docstrings import expand_docstring
@@ -225,6 +226,7 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
         if self._fitted_predictor.model.loss.name == ONE_CLASS_LOSS_NAME:
             raise ValueError("A one-class model has no target to evaluate; use score_samples or decision_function")
         source, start = self._create_source(X, y, sample_weight, need_target=True).drop_unlabelled_rows(), 0
+        class_weights = RunningClassWeights(self.classes_) if self._is_classification and source.has_weights else None
         for chunk, block in self._iter_inferences(source, infer):
             check_targets(source, start, chunk, self._is_classification)
             y = chunk.targets if source.target_names else chunk.targets[:, 0]
@@ -233,12 +235,16 @@ class StreamSVM(ContributionsMixin, PartialFitMixin, BaseEstimator):
                 expected, actual = self.classes_[0].item(), truth[0].item()
                 raise ValueError(f"The model has labels such as {expected!r}, but y has labels such as {actual!r}")
             weights = np.ones(len(block)) if chunk.weights is None else chunk.weights
+            if class_weights:
+                class_weights.add(truth, weights)
             batch = LabelledBatch(chunk.features, truth, block, weights)
             is_labelled = y == y if source.target_levels is None else y >= 0  # or of weight 0
             is_labelled = is_labelled.reshape(len(block), -1).all(axis=1)
             if is_labelled.any():
                 yield batch if is_labelled.all() else LabelledBatch(*(array[is_labelled] for array in batch))
             start += len(block)
+        if class_weights:
+            class_weights.check_totals()
 
     @expand_docstring
     def predict_to(
