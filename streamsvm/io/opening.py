@@ -23,6 +23,7 @@ def open_source(
     columns: Sequence[Key] | None = None,
     sample_weight: Any = None,
     *,
+    exposure: Any = None,
     exclude: Sequence[Key] = (),
     format: str | None = None,
     header: bool | None = None,
@@ -51,6 +52,9 @@ def open_source(
         The features. By default all columns but the target and the weights.
     sample_weight : str, int, Path or array-like, optional
         The rows' weights, specified as `y` is.
+    exposure : str, int, Path or array-like, optional
+        The rows' exposures, such as policy years, for a `y` of counts or amounts. The target is then ``y / exposure``,
+        and the exposure multiplies the weight. A model stores the column, and applies it to later labelled data.
     exclude : list of str or int, default=()
         Columns that are not features, such as an id.
     format : {"csv", "libsvm", "parquet", "hdf5", "netcdf", "zarr", "root", "npy"}, optional
@@ -110,7 +114,9 @@ def open_source(
     source = _open_rows(
         path, isinstance(path, PathLike | list | tuple), _apply_target(options, y), None, storage_options
     )
-    return _apply_roles(source, y, sample_weight, roles, None)
+    if exposure is not None:
+        source, (exposure,) = _resolve_columns(source, exposure, "exposure")
+    return _apply_roles(source, y, sample_weight, replace(roles, exposure=exposure), None)
 
 
 def convert_to_source(

@@ -26,10 +26,11 @@ class Part(NamedTuple):
     targets: tuple[Column, ...] = ()
     weight: Column | None = None
     group: Column | None = None
+    exposure: Column | None = None  # it divides the targets and multiplies the weights
 
     @property
     def non_features(self) -> list[Column]:
-        return [column for column in (*self.targets, self.weight, self.group) if column]
+        return [column for column in (*self.targets, self.weight, self.exposure, self.group) if column]
 
 
 class ExternalField(NamedTuple):
@@ -63,6 +64,7 @@ class Roles:
     targets: tuple[Key | Column, ...] = ()
     weight: Key | Column | None = None
     group: Key | Column | None = None
+    exposure: Key | Column | None = None
     reads_targets: bool = True
     reads_weights: bool = True
 
@@ -117,8 +119,8 @@ def _apply_conventions(part: Part, options: ReadOptions, model: ModelInputs | No
     else:
         features = map_columns(part.features, add_markers)
     targets = tuple(add_markers(target, model and model.labels) for target in part.targets)
-    weight = part.weight and add_markers(part.weight)
-    return Part(table, map_columns(features, table.read_as_feature), targets, weight, part.group)
+    weight, exposure = (column and add_markers(column) for column in (part.weight, part.exposure))
+    return Part(table, map_columns(features, table.read_as_feature), targets, weight, part.group, exposure)
 
 
 def _assign_all(tables: Sequence[Table], roles: Roles, model: ModelInputs | None) -> tuple[Part, ...]:
@@ -140,22 +142,33 @@ def _assign_columns(table: Table, roles: Roles, model: ModelInputs | None) -> Pa
         for key in roles.targets
         for column in ([key] if isinstance(key, Column) else table.find_target_columns(key))
     ]
-    weight, group = (
+    weight, group, exposure = (
         key if key is None or isinstance(key, Column) else table.find_readable_column(key)
-        for key in (roles.weight, roles.group)
+        for key in (roles.weight, roles.group, roles.exposure)
     )
-    features = _remove_columns(features, [*targets, weight])
+    features = _remove_columns(features, [*targets, weight, exposure])
     implied = [] if targets else _find_implied_targets(table, model)
     if model:
-        features = _match_features(table, features, roles, model, [*implied, _find_stored(table, model.schema.weight)])
+        stored = [_find_stored(table, key) for key in (model.schema.weight, model.schema.read_options.get("exposure"))]
+        features = _match_features(table, features, roles, model, [*implied, *stored])
         weight = weight or _exclude_feature(_find_stored(table, model.schema.weight, model.schema), features)
     elif roles.columns is None:
         features = _remove_columns(features, implied)
     targets = targets or [column for column in implied if column and _exclude_feature(column, features)]
     group = table.read_exactly(group, CopyForm.NUMPY) if group and is_stored(group) else group
+    targets = targets if roles.reads_targets else []
+    if model and targets and is_stored(targets[0]):  # an array holds rates, as `predict` returns them
+        exposure = exposure or _find_stored_exposure(table, model.schema)
     return Part(
-        table, features, tuple(targets if roles.reads_targets else ()), weight if roles.reads_weights else None, group
+        table, features, tuple(targets), weight if roles.reads_weights else None, group, exposure if targets else None
     )
+
+
+def _find_stored_exposure(table: Table, schema: Schema) -> Column | None:
+    key = schema.read_options.get("exposure")
+    if (column := _find_stored(table, key, schema)) is None and key is not None:
+        raise ValueError(f"{table.name} lacks the exposure column of training, {key!r}: name another with exposure=")
+    return column
 
 
 def _find_implied_targets(table: Table, model: ModelInputs | None) -> Sequence[Column | None]:

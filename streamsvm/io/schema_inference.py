@@ -32,7 +32,7 @@ def infer_schema(rows: TableRows, categorical_indices: frozenset[int] | None) ->
     kinds = {index: get_kind(column.dtype) for index, column in columns if column.dtype.kind in "mM"}
     kinds |= {index: kind for index, (_, kind, _) in type_by_index.items() if kind and kind != NUMBER}
     styles = {index: style for index, (_, _, style) in type_by_index.items() if style}
-    table, features, targets, weight, _ = rows.parts[0]
+    table, features, targets, weight, _, exposure = rows.parts[0]
     read_options = table.stored_options | {"na_values": rows.options.na_values}
     if any(style.startswith(",") for style in styles.values()):
         read_options = read_options | {"default_decimal": ","}
@@ -42,8 +42,10 @@ def infer_schema(rows: TableRows, categorical_indices: frozenset[int] | None) ->
     has_other_columns = has_other_columns and all(column.name in index_by_name for column in features)
     keys = [
         index_by_name.get(column.name, column.name) if column and is_stored(column) else None
-        for column in (targets[0] if targets else None, weight)
+        for column in (targets[0] if targets else None, weight, exposure)
     ]
+    if keys[2] is not None:
+        read_options = read_options | {"exposure": keys[2]}
     units, target_units = collect_units(rows, {}, {})
     longitude_indices = [index for index, name in units.items() if name == DEGREES_EAST and index not in type_by_index]
     return Schema(

@@ -94,7 +94,11 @@ class Source(TableRows):
 
     @property
     def has_weights(self) -> bool:
-        return self.parts[0].weight is not None
+        return self.parts[0].weight is not None or self.has_exposure
+
+    @property
+    def has_exposure(self) -> bool:
+        return self.parts[0].exposure is not None
 
     @property
     def has_groups(self) -> bool:
@@ -197,6 +201,12 @@ class Source(TableRows):
         if part.weight:
             weights = parse_column(part.weight.extract_values(batch), part.table, part.weight, self.options)
             weights = np.ascontiguousarray(weights, np.float64)
+        if part.exposure:  # check_targets reports the NaN weight of an invalid exposure, with its row
+            exposures = parse_column(part.exposure.extract_values(batch), part.table, part.exposure, self.options)
+            exposures = np.where(exposures >= 0, exposures.astype(np.float64), np.nan)
+            weights = exposures if weights is None else exposures * weights
+            if self.target_levels is None:
+                targets = targets / np.where(exposures > 0, exposures, np.nan)[:, None]
         return Chunk(features, targets, weights, hash_groups(part.group.extract_values(batch)) if part.group else None)
 
     def iter_chunks(self, chunk_rows: int | None = None) -> Iterator[EstimatorArrays]:
@@ -240,6 +250,8 @@ class Source(TableRows):
         """
         if not self.has_target:
             raise ValueError(f"{self.name} has no target: name one with open_source(..., y=...)")
+        if self.has_exposure:
+            return np.concatenate([np.asarray(chunk.y) for chunk in self.iter_chunks()])
         encoder = self._target_encoder
         blocks = [encoder.encode_columns(part, columns) for part, columns in self.iter_columns(_get_targets)]
         return encoder.decode_matrix(np.concatenate(blocks)) if blocks else np.empty(0)

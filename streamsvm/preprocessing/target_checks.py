@@ -13,6 +13,11 @@ def check_targets(source: Source, first_row: int, chunk: Chunk, is_classificatio
             row = source.row_number(first_row + int(np.argmax(is_invalid)))
             raise ValueError(f"{prefix}{source.name}: {problem} in row {row}. {advice}")
 
+    if source.has_exposure and chunk.weights is not None:
+        if is_classification:
+            raise ValueError(f"{source.name}: exposure applies only to StreamSVR. For classes, use sample_weight.")
+        problem = "the exposure or its sample_weight is negative, missing or infinite"
+        raise_if_any(~np.isfinite(chunk.weights), problem, "An exposure of 0 excludes a row.")
     is_counted = True if chunk.weights is None else chunk.weights != 0
     removal_advice = "Remove such rows, or give them a weight of 0."
     for name, y in zip(source.target_names or [source.target_name], chunk.targets.T, strict=False):
