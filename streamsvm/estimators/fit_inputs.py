@@ -50,7 +50,9 @@ def _is_name_list(X: Any, y: Any) -> bool:
 
 def open_scoring_source(X: Any, y: Any, sample_weight: Any, model: ModelInputs, names: tuple[str, ...]) -> Source:
     """Return labelled rows for a multi-output model of the targets `names`. Named columns are matched by name."""
-    if y is None or (_is_name_list(X, y) and sorted(y) == sorted(names)):
+    source_names = X.target_names if isinstance(X, Source) else ()
+    has_own_targets = source_names and (source_names == names or sorted(source_names) != sorted(names))
+    if (y is None and not has_own_targets) or (_is_name_list(X, y) and sorted(y) == sorted(names)):
         y = list(names)
     elif is_frame(y) and set(names) <= set((frame := nw.from_native(y, eager_only=True)).columns):
         y = frame.select(names).to_native()
