@@ -1,4 +1,4 @@
-"""The `streamsvm` command: signals, exit codes and one-line errors around the five commands."""
+"""The `streamsvm` command: signals, exit codes and one-line errors around the commands."""
 
 import os
 import signal

@@ -38,9 +38,8 @@ SOURCE_OPTIONS = (
     Option("columns", "COLUMN", "the features (default: all other columns)", parse_column, is_multiple=True),
     Option("exclude", "COLUMN", "columns that are not features, such as an id", parse_column, is_multiple=True),
     Option("sample_weight", "COLUMN", "the rows' weights", parse_column),
-    Option(
-        "delimiter", "CHAR", r"between CSV cells, \t for a tab (default: detected)", lambda t: t.replace(r"\t", "\t")
-    ),
+    Option("exposure", "COLUMN", "divides a target of counts or amounts, and weights the rows", parse_column),
+    Option("delimiter", "CHAR", r"of CSV cells, \t for a tab (default: detected)", lambda t: t.replace(r"\t", "\t")),
     Option("decimal", "CHAR", "the decimal mark in CSV (default: detected)", str),
     Option("thousands", "CHAR", "the thousands separator in CSV", str),
     Option("date_format", "FORMAT", "the strptime format of dates in text, such as %%d/%%m/%%Y", str),
@@ -66,11 +65,11 @@ MODEL_OPTIONS = (
     Option("power", "POWER", "the variance power of the tweedie loss, from 1 to 2"),
     Option("quantile", "TAU", "one level or several, for the pinball and expectile losses", is_multiple=True),
     Option("epsilon", "WIDTH", "the tube's half-width or Huber's threshold, in the target's units"),
-    Option(
-        "kernel", "NAME", "rbf, laplacian, matern12, matern32, linear, poly; several to choose from", is_multiple=True
-    ),
+    Option("kernel", "NAME", "any of hyperbolic, rbf, laplacian, matern12, matern32, linear, poly", is_multiple=True),
     Option("C", "COST", "one number fixes it, several are searched", is_multiple=True),
     Option("gamma", "GAMMA", "one number fixes it, several are searched", is_multiple=True),
+    Option("degree", "N", "of the poly kernel"),
+    Option("coef0", "CONSTANT", "of the poly kernel"),
     Option("scaling", "METHOD", "learned, standard or none"),
     Option("selection", "METHOD", "tune by validation or by penalty"),
     Option("regions", "KIND", "tree, voronoi, or boxes: \"[{'age': (0, 40)}, {'age': (30, None)}]\""),
@@ -80,6 +79,9 @@ MODEL_OPTIONS = (
     Option("n_partitions", "N", "randomised partitions to average"),
     Option("class_weight", "WEIGHTS", "balanced, or \"{'spam': 5}\""),
     Option("categorical_features", "COLUMN", "numeric features that are categories", parse_column, is_multiple=True),
+    Option("monotonic_cst", "SIGN", "-1, 0 or 1 for each feature, or \"{'bonus': 1}\"", is_multiple=True),
+    Option("periodic_features", "PERIODS", "of angles and cycles: \"{'hour': 24}\""),
+    Option("coordinates", "COLUMN", "the longitude and the latitude in degrees, auto or none", is_multiple=True),
     Option("tol", "GAP", "the relative duality gap of each region's solution"),
     Option("random_state", "SEED", "the same seed gives the same model"),
 )
@@ -88,6 +90,10 @@ TRAINING_OPTIONS = (
     Option("memory_budget", "SIZE", "for all processes together, such as 1GiB"),
     Option("work_dir", "DIRECTORY", "stores checkpoints, so that the same command resumes", str),
     Option("executor", "ADDRESS", "of a Dask scheduler, whose workers train the regions", str),
+)
+METHODS = (
+    *("predict", "predict_contributions", "decision_function", "predict_proba", "predict_log_proba"),
+    *("predict_interval", "predict_std", "predict_gradient", "score_samples"),
 )
 
 
@@ -106,12 +112,9 @@ def parse_arguments(arguments: Sequence[str] | None) -> Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add_command(name: str, usage: str, description: str) -> ArgumentParser:
+        full_usage = f"streamsvm {name} {usage} [options]"
         subparser = commands.add_parser(
-            name,
-            usage=f"streamsvm {name} {usage} [options]",
-            help=description,
-            description=description,
-            allow_abbrev=False,
+            name, usage=full_usage, help=description, description=description, allow_abbrev=False
         )
         if usage.startswith("MODEL"):
             subparser.add_argument("model", metavar="MODEL", help="a file that fit wrote")
@@ -127,6 +130,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> Namespace:
     fit.add_argument("-o", "--output", required=True, metavar="MODEL", help="the model file to write")
     fit.add_argument("--targets", nargs="+", metavar="NAME", help="several target columns, in place of --y")
     fit.add_argument("--validation", nargs="+", metavar="DATA", help="files to tune on, which are not trained on")
+    fit.add_argument("--refit", action="store_true", help="after tuning, also train on the --validation rows")
     _add_data_options(fit, "+", "the rest")
     _add_options(fit.add_argument_group("model", "Unset options are tuned or take their defaults."), MODEL_OPTIONS)
     _add_options(fit.add_argument_group("resources"), RESOURCE_OPTIONS + TRAINING_OPTIONS)
@@ -138,15 +142,9 @@ def parse_arguments(arguments: Sequence[str] | None) -> Namespace:
 
     predict = add_command("predict", "MODEL DATA... -o FILE", "write predictions to a file, resumably")
     predict.add_argument("-o", "--output", required=True, metavar="FILE", help="ends in .h5, .nc, .parquet or .csv")
-    methods = (
-        "predict",
-        "decision_function",
-        "predict_proba",
-        "predict_contributions",
-        "predict_interval",
-        "score_samples",
+    predict.add_argument(
+        "--method", nargs="+", action="extend", choices=METHODS, help="one or several to call (default: predict)"
     )
-    predict.add_argument("--method", choices=methods, default="predict", help="the estimator method to call")
     predict.add_argument("--coverage", type=float, default=0.9, help="of predict_interval (default: 0.9)")
     predict.add_argument(
         "--keep", nargs="+", type=parse_column, metavar="COLUMN", help="columns to copy, such as an id"
@@ -166,6 +164,15 @@ def parse_arguments(arguments: Sequence[str] | None) -> Namespace:
     )
     report.add_argument("--by", type=parse_column, metavar="COLUMN", help="show the error in each of its subgroups")
 
+    for subparser in fit, update:
+        subparser.add_argument("--classes", nargs="+", metavar="LABEL", help="all labels, including those of updates")
+    for subparser in evaluate, report:
+        subparser.add_argument(
+            "--coverage",
+            type=parse_literal,
+            default="auto",
+            help="of the intervals to evaluate, or none (default: 0.9)",
+        )
     for subparser in evaluate, inspect:
         subparser.add_argument("--json", action="store_true", help="print JSON")
     for subparser in predict, evaluate, report:
@@ -181,32 +188,16 @@ def _add_data_options(parser: ArgumentParser, nargs: str, split_description: str
     group = parser.add_argument_group("data", "A COLUMN is a name, or a zero-based index.")
     _add_options(group, SOURCE_OPTIONS)
     group.add_argument("--header", action=BooleanOptionalAction, help="whether CSV has names (default: detected)")
-    group.add_argument(
-        "--test-size",
-        type=float,
-        metavar="FRACTION",
-        help=f"hold out this fraction of rows, and use {split_description}",
-    )
+    group.add_argument("--test-size", type=float, metavar="FRACTION", help=f"to hold out; uses {split_description}")
     group.add_argument("--split-seed", type=int, default=0, metavar="SEED", help="seeds the split (default: 0)")
-    group.add_argument(
-        "--groups",
-        type=parse_column,
-        metavar="COLUMN",
-        help="keep rows with equal values in one split and one validation fold",
-    )
+    group.add_argument("--groups", type=parse_column, metavar="COLUMN", help="equal values share a split and a fold")
 
 
 def _add_options(group: Any, options: Sequence[Option]) -> None:
     for name, metavar, text, converter, is_multiple in options:
         list_arguments = {"nargs": "+", "action": "extend"} if is_multiple else {}
-        group.add_argument(
-            f"--{name.replace('_', '-')}",
-            metavar=metavar,
-            help=text,
-            type=converter,
-            default=SUPPRESS,
-            **list_arguments,
-        )
+        flag = f"--{name.replace('_', '-')}"
+        group.add_argument(flag, metavar=metavar, help=text, type=converter, default=SUPPRESS, **list_arguments)
 
 
 def collect_keyword_arguments(options: Namespace, *option_groups: Sequence[Option]) -> dict[str, Any]:
@@ -215,5 +206,8 @@ def collect_keyword_arguments(options: Namespace, *option_groups: Sequence[Optio
     for name, _, _, converter, is_multiple in (option for option_group in option_groups for option in option_group):
         if name in options:
             value = getattr(options, name)
-            keywords[name] = value[0] if is_multiple and converter is parse_literal and len(value) == 1 else value
+            is_single = is_multiple and converter is parse_literal and len(value) == 1
+            keywords[name] = (
+                value[0] if is_single and not (name == "monotonic_cst" and value[0] in (-1, 0, 1)) else value
+            )
     return keywords

@@ -22,6 +22,7 @@ from streamsvm.cli.arguments import (
     SOURCE_OPTIONS,
     TRAINING_OPTIONS,
     collect_keyword_arguments,
+    parse_literal,
 )
 from streamsvm.io import Source, open_source
 from streamsvm.model.inspection import get_feature_name
@@ -53,20 +54,34 @@ def run_fit(options: Namespace) -> None:
     parse_resources(model.get_params())
     if options.one_class and (options.validation or (options.groups is not None and options.test_size is None)):
         raise ValueError("--one-class holds out no rows: it takes no --validation, and --groups needs --test-size")
+    if options.refit and not options.validation:
+        raise ValueError("--refit adds the --validation rows to the final model, so it requires --validation")
     if options.targets:
         if not options.regress or "y" in options:
             raise ValueError("--targets requires --regress, and replaces --y")
         options.y = options.targets[0]  # the rows of a grid, and so its split, follow from the target
-    _train_and_save(model, model.fit if options.one_class else partial(_fit_supervised_model, model, options), options)
+    _train_and_save(model, partial(_fit_model, model, options), options)
 
 
-def _fit_supervised_model(model: StreamSVM, options: Namespace, source: Source) -> StreamSVM:
+def _fit_model(model: StreamSVM, options: Namespace, source: Source) -> StreamSVM:
+    if options.one_class:
+        return model.fit(source)
     X_val = None
     if options.validation:
         source_arguments = collect_keyword_arguments(options, SOURCE_OPTIONS)
         X_val = open_source(options.validation, header=options.header, **source_arguments)
         _check_not_input(resolve_target(options.output), X_val.paths)
-    return model.fit(source, options.targets, groups=options.groups, X_val=X_val)
+    classes = _parse_classes(options.classes, bool(options.classes) and source.target_levels is not None)
+    return model._fit(source, options.targets, None, options.groups, (X_val, None, None), options.refit, classes)
+
+
+def _parse_classes(labels: list[str] | None, is_text: bool) -> np.ndarray | None:
+    if labels is None:
+        return None
+    values = labels if is_text else [parse_literal(label) for label in labels]
+    if not is_text and not all(isinstance(value, int) for value in values):
+        raise ValueError(f"The target is not text, so --classes must be integers, or True and False; got {labels}")
+    return np.unique(values)
 
 
 def run_update(options: Namespace) -> None:
@@ -74,10 +89,17 @@ def run_update(options: Namespace) -> None:
         raise ValueError("update needs the earlier rows: pass the --work-dir that the model was fitted with")
     resources = collect_keyword_arguments(options, TRAINING_OPTIONS) | {"executor": None}
     model = _load_model(options).set_params(**resources)
-    _train_and_save(model, model.partial_fit, options)
+    classes = _parse_classes(options.classes, not hasattr(model, "classes_") or model.classes_.dtype.kind == "U")
+    _train_and_save(model, partial(model.partial_fit, classes=classes, groups=options.groups), options)
 
 
 def _train_and_save(model: StreamSVM, train: Callable[[Source], StreamSVM], options: Namespace) -> None:
+    from sklearn.base import is_classifier, is_regressor
+
+    if options.classes and not is_classifier(model):
+        raise ValueError("--classes applies only to a classifier")
+    if "exposure" in options and not is_regressor(model):
+        raise ValueError("--exposure applies only to a regressor")
     output_path = _resolve_output_path(options.output, options)
     if output_path.exists() and output_path.stat().st_size and not _is_model_file(output_path):
         raise ValueError(f"{options.output} exists and is not a model file: delete it or choose another output")
@@ -92,9 +114,9 @@ def run_predict(options: Namespace) -> None:
     output_path = _resolve_output_path(options.output, options)
     model = load_predictor(options.model, n_jobs=getattr(options, "n_jobs", None), verbose=not options.quiet)
     select_output_format(Path(options.output))
-    model.predict_to(
-        _open_data(options, output_path), options.output, options.method, options.keep, coverage=options.coverage
-    )
+    methods = options.method or ["predict"]
+    method = methods if len(methods) > 1 else methods[0]  # one method's column is named "prediction"
+    model.predict_to(_open_data(options, output_path), options.output, method, options.keep, coverage=options.coverage)
 
 
 def run_evaluate(options: Namespace) -> None:
@@ -106,7 +128,7 @@ def run_evaluate(options: Namespace) -> None:
     if output_path and output_path.suffix.lower() != ".csv":
         raise ValueError(f"--roc must be a .csv file; got {options.roc}")
     check_rate(options.fpr or 0)
-    result = evaluation.evaluate(model, _open_data(options, output_path))
+    result = evaluation.evaluate(model, _open_data(options, output_path), coverage=options.coverage)
     metrics = result.metrics()
     if isinstance(result, evaluation.ClassEvaluation):
         if options.fpr is not None:
@@ -124,15 +146,10 @@ def run_inspect(options: Namespace) -> None:
 
     model = load(options.model)
     if options.regions is None:
-        importances = model._importances
-        ranked = {
-            get_feature_name(model._fitted_predictor.model, k): importances[k]
-            for k in np.argsort(-importances, kind="stable")
-        }
-        _print_record(
-            summarize_model(model) | {"parameters": model.provenance_["parameters"], "importances": ranked},
-            options.json,
-        )
+        importances, fitted = model._importances, model._fitted_predictor.model
+        ranked = {get_feature_name(fitted, k): importances[k] for k in np.argsort(-importances, kind="stable")}
+        details = {"parameters": model.provenance_["parameters"], "importances": ranked}
+        _print_record(summarize_model(model) | details, options.json)
         return
     table = model.regions_
     for region in options.regions or range(len(table)):
@@ -144,13 +161,8 @@ def run_report(options: Namespace) -> None:
     from streamsvm.diagnostics.report import write_report
 
     output_path, model = _resolve_output_path(options.output, options), _load_model(options)
-    write_report(
-        model,
-        output_path,
-        _open_data(options, output_path) if options.data else None,
-        features=options.features,
-        by=options.by,
-    )
+    source = _open_data(options, output_path) if options.data else None
+    write_report(model, output_path, source, features=options.features, by=options.by, coverage=options.coverage)
 
 
 def _load_model(options: Namespace) -> StreamSVM:
@@ -185,7 +197,7 @@ def _check_not_input(output_path: Path, inputs: Any) -> None:
 
 
 def _open_data(options: Namespace, output_path: Path | None, held_out: bool = True) -> Source:
-    if options.command != "fit" and options.groups is not None and options.test_size is None:
+    if options.command not in ("fit", "update") and options.groups is not None and options.test_size is None:
         raise ValueError("--groups needs --test-size")
     source = open_source(options.data, header=options.header, **collect_keyword_arguments(options, SOURCE_OPTIONS))
     if output_path:
@@ -198,14 +210,11 @@ def _open_data(options: Namespace, output_path: Path | None, held_out: bool = Tr
 
 def _check_unambiguous_columns(source: Source, options: Namespace) -> None:
     table = source.parts[0].table
-    for name in "y", "columns", "exclude", "sample_weight", "text_columns", "groups", "keep", "by":
-        keys = getattr(options, name, None)
+    for name in "y", "columns", "exclude", "sample_weight", "exposure", "text_columns", "groups", "keep", "by":
+        keys: Any = getattr(options, name, None)
         for key in keys if isinstance(keys, list) else [keys]:
-            if (
-                isinstance(key, int)
-                and table.get_column(str(key))
-                and (indexed_name := table.find_column(key).name) != str(key)
-            ):
+            is_also_name = isinstance(key, int) and table.get_column(str(key))
+            if is_also_name and (indexed_name := table.find_column(key).name) != str(key):
                 raise ValueError(
                     f"""{key} is a name and the index of {indexed_name!r}: pass "'{key}'" or {indexed_name!r}"""
                 )
@@ -221,7 +230,7 @@ def _print_record(values: dict[str, Any], as_json: bool) -> None:
         if name == "parameters":
             value = " ".join(f"{key}={item!r}" for key, item in value.items())
         needs_full_precision = name == "threshold"  # rounding could exceed the requested false-positive rate
-        print(f"{name:<18}", value if needs_full_precision else format_value(value))
+        print(f"{format_value(name):<18}", value if needs_full_precision else format_value(value))
     if "region" in values:
         print()
 

@@ -4,12 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from streamsvm.diagnostics.docstrings import expand_docstring
 from streamsvm.estimators.base import StreamSVM
+from streamsvm.model.fitted_model import Model
 from streamsvm.model.inspection import find_owner_regions
 from streamsvm.model.tree import OBLIQUE
 from streamsvm.svm.losses import Loss, SmoothLoss, find_loss
 
 
+@expand_docstring
 def maxbias_bound(model: StreamSVM, contamination: Any, X: Any = None) -> float | np.ndarray:
     """Bound the change in the model when arbitrary rows replace a fraction of each region's rows.
 
@@ -18,32 +21,13 @@ def maxbias_bound(model: StreamSVM, contamination: Any, X: Any = None) -> float 
     Parameters
     ----------
     model : StreamSVC or StreamSVR
-        A fitted model with a Lipschitz loss: not "squared_error" or "expectile".
+        A fitted model with a Lipschitz loss: not "squared_error", "expectile", "poisson", "gamma" or "tweedie".
     contamination : float or array-like of shape (n_regions,)
         The replaced fraction ε, from 0 to below 0.5.
-    X : array-like, DataFrame, source or path, default=None
-        The points at which to evaluate the bound. None gives one, much larger, bound for all points.
+    $bound
 
-    Returns
-    -------
-    float or ndarray of shape (n_rows,)
-        The bound, in the units of `predict` for regression and of `decision_function` for classification.
-
-    Notes
-    -----
-    The theorem assumes bounded kernels and exact solutions, with the encoder, regions, offsets, base model,
-    calibration, kernels and λ = 1/(2·C·weight) held fixed. It does not cover a new `fit`, which tunes them again.
-    The result is 0 for a model whose calibration gave the regions a weight of 0.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from streamsvm import StreamSVR
-    >>> from streamsvm.diagnostics import maxbias_bound
-    >>> X = np.linspace(-1, 1, 100).reshape(-1, 1)
-    >>> y = 2 * X[:, 0]
-    >>> model = StreamSVR("logistic", kernel="rbf", C=0.5, gamma=1, scaling=None).fit(X, y)
-    >>> round(maxbias_bound(model, 0.01), 6)
+    $robustness_notes
+    >>> round(diagnostics.maxbias_bound(model, 0.01), 6)
     2.0
     """
     fractions, n_regions = np.asarray(contamination, np.float64), len(model.regions_)
@@ -53,6 +37,7 @@ def maxbias_bound(model: StreamSVM, contamination: Any, X: Any = None) -> float 
     return _compute_bound(model, fractions, X)
 
 
+@expand_docstring
 def influence_bound(model: StreamSVM, X: Any = None) -> float | np.ndarray:
     """Bound the magnitude of `influence_function`, with ``share_of="region"``, for any added row.
 
@@ -62,39 +47,27 @@ def influence_bound(model: StreamSVM, X: Any = None) -> float | np.ndarray:
     ----------
     model : StreamSVC or StreamSVR
         A model fitted with ``loss="logistic"``.
-    X : array-like, DataFrame, source or path, default=None
-        The points at which to evaluate the bound. None gives one, much larger, bound for all points.
+    $bound
 
-    Returns
-    -------
-    float or ndarray of shape (n_rows,)
-        The bound, in the units of `predict` for regression and of `decision_function` for classification.
-
-    Notes
-    -----
-    The theorem assumes bounded kernels and exact solutions, with the encoder, regions, offsets, base model,
-    calibration, kernels and λ = 1/(2·C·weight) held fixed. It does not cover a new `fit`, which tunes them again.
-    The result is 0 for a model whose calibration gave the regions a weight of 0.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from streamsvm import StreamSVR
-    >>> from streamsvm.diagnostics import influence_bound
-    >>> X = np.linspace(-1, 1, 100).reshape(-1, 1)
-    >>> y = 2 * X[:, 0]
-    >>> model = StreamSVR("logistic", kernel="rbf", C=0.5, gamma=1, scaling=None).fit(X, y)
-    >>> round(influence_bound(model), 6)
+    $robustness_notes
+    >>> round(diagnostics.influence_bound(model), 6)
     200.0
     """
     get_smooth_loss(model)
     return _compute_bound(model, np.ones(()), X)
 
 
+def _require_svms(model: StreamSVM) -> None:
+    if not model._fitted_predictor.model.combination.uses_regions or is_offset_only(model.regions_).all():
+        raise ValueError(
+            "This model has no SVM, because validation dropped its regions, so no bound or influence function applies. "
+            "The theorems do not cover the base model: a fit with scaling=None always has SVMs."
+        )
+
+
 def _get_loss(model: StreamSVM) -> Loss:
-    fitted = model._fitted_predictor.model
-    fitted.check_single_target("This diagnostic")
-    return find_loss(fitted.loss.name, fitted.classes is not None)
+    _require_svms(model)
+    return find_loss(model.loss_, model._fitted_predictor.model.classes is not None)
 
 
 def get_smooth_loss(model: StreamSVM) -> SmoothLoss:
@@ -104,7 +77,7 @@ def get_smooth_loss(model: StreamSVM) -> SmoothLoss:
 
 
 def is_offset_only(regions: np.ndarray) -> np.ndarray:
-    """A region without signal is the SVM of C = 0, which no row can move while its offset is held fixed."""
+    """A format-2 region without signal is the SVM of C = 0, which no row can move while its offset is held fixed."""
     return (regions["kernel"] == "constant") & (regions["kernel_bound"] > 0)
 
 
@@ -114,6 +87,8 @@ def require_bounded_svms(regions: np.ndarray, is_involved: np.ndarray) -> None:
             f"Region {constants[0]} is a constant and has no λ, so the theorems do not cover it. "
             "With scaling=None, a region of one class or value is an SVM too."
         )
+    if len(cancelled := np.flatnonzero(is_involved & (regions["weight"] <= 0))):
+        raise ValueError(f"Region {cancelled[0]} has negative sample weights, which the theorems do not cover")
     _require_bounded_kernels(regions[is_involved])
 
 
@@ -122,8 +97,12 @@ def _require_bounded_kernels(regions: np.ndarray) -> None:
         raise ValueError(f'The theorems need a bounded kernel, and "{unbounded[0]}" is not')
 
 
+def _count_partitions(model: Model) -> int:
+    return len(model.regions.forest.roots) // max(len(model.regions.boxes), 1)
+
+
 def _compute_bound(model: StreamSVM, fractions: np.ndarray, X: Any) -> float | np.ndarray:
-    """2·Lip·Σ_b w_b·(fraction_b/λ_b)·sup k_b, where 1/λ = 2·C·weight."""
+    """2·Lip·Σ_b w_b·(fraction_b/λ_b)·sup k_b, where 1/λ = 2·C·weight. The gate counts as its maximum, 1."""
     fitted, regions = model._fitted_predictor.model, model.regions_
     # A region solves for the target divided by its scale.
     loss, epsilons = _get_loss(model), regions["epsilon"] / regions["target_scale"]
@@ -132,17 +111,15 @@ def _compute_bound(model: StreamSVM, fractions: np.ndarray, X: Any) -> float | n
     lipschitz = np.max(constants, axis=0)[inverse]
     if np.isinf(lipschitz).any():
         raise ValueError(f'The bound needs a Lipschitz loss; loss="{loss.name}" has an unbounded gradient')
-    if X is None:
-        weights = np.full(len(regions), max(len(fitted.boxes), 1) / len(fitted.forest.roots))  # 1 / n_partitions
-    else:
-        weights = model.region_weights(X)
-    is_involved = (fractions > 0) & (regions["slope"] != 0) & (X is None or weights.sum(axis=0) > 0)
-    is_involved &= ~is_offset_only(regions)
+    weights = np.full(len(regions), 1 / _count_partitions(fitted)) if X is None else model.region_weights(X)
+    is_involved = (fractions > 0) & ~is_offset_only(regions) & (X is None or weights.sum(axis=0) > 0)
     require_bounded_svms(regions, is_involved)
-    region_bounds = (
-        4 * lipschitz * fractions * regions["C"] * regions["weight"] * np.where(is_involved, regions["kernel_bound"], 0)
+    inverse_lambdas, kernel_bounds = (
+        2 * regions["C"] * regions["weight"],
+        np.where(is_involved, regions["kernel_bound"], 0),
     )
-    bound = weights @ (region_bounds * regions["target_scale"] * regions["slope"])
+    units = regions["target_scale"] * np.abs(regions["slope"])
+    bound = weights @ (2 * lipschitz * fractions * inverse_lambdas * kernel_bounds * units)
     return float(bound) if X is None else bound
 
 
@@ -185,11 +162,12 @@ def tree_error_bound(model: StreamSVM, X: Any, y: Any = None, delta: float = 0.0
     True
     """
     predictor, fitted, regions = model._fitted_predictor, model._fitted_predictor.model, model.regions_
-    nodes = fitted.forest.nodes
+    nodes = fitted.regions.forest.nodes
+    _require_svms(model)
     requirements = {
         "two classes": fitted.classes is not None and len(fitted.classes) == 2,
-        'regions="tree"': not len(fitted.boxes) and not (nodes["feature"] == OBLIQUE).any(),
-        "n_partitions=1": len(fitted.forest.roots) == max(len(fitted.boxes), 1),
+        'regions="tree"': not len(fitted.regions.boxes) and not (nodes["feature"] == OBLIQUE).any(),
+        "n_partitions=1": _count_partitions(fitted) == 1,
         "overlap=0": not nodes["reach"].any(),
         "no base model, as with base_model=None": fitted.base_model.is_empty and not len(fitted.trend.lines),
     }
@@ -199,25 +177,24 @@ def tree_error_bound(model: StreamSVM, X: Any, y: Any = None, delta: float = 0.0
         raise ValueError(f"delta must be between 0 and 1; got {delta!r}")
     _require_bounded_kernels(regions)
 
-    expansions = map(predictor.read_expansion, range(len(regions)))
+    expansions = map(predictor.blender.read_expansion, range(len(regions)))
     intercepts, bends = np.array([(expansion.intercepts[0], expansion.bend) for expansion in expansions], np.float64).T
-    units = np.where(
-        (regions["kernel"] == "constant") & (intercepts != 0), np.abs(intercepts), fitted.summaries["slope"]
-    )
+    is_constant = (regions["kernel"] == "constant") & (intercepts != 0)
+    units = np.where(is_constant, np.abs(intercepts), fitted.regions.summaries["slope"])
     # An intercept is one more coordinate, of size 1, in the kernel's feature space.
     total = (regions["kernel_bound"] + (intercepts != 0)) @ (regions["norm"] ** 2 + (intercepts / units) ** 2)
 
-    def compute_uncalibrated_scores(points: np.ndarray) -> np.ndarray:
-        owner = find_owner_regions(fitted, points)
-        return _invert_cubic_calibration(predictor.compute_region_scores(points)[:, 0], bends[owner]) / units[owner]
+    def compute_uncalibrated_scores(rows: np.ndarray) -> np.ndarray:
+        owners, scores = find_owner_regions(predictor, rows), predictor.compute_region_scores(rows).scores[0]
+        return _invert_cubic_calibration(scores, bends[owners]) / units[owners]
 
     n = 0
-    for rows in model._iter_labelled_batches(X, y, None, compute_uncalibrated_scores):
-        margins = np.where(rows.truth == model.classes_[1], rows.answer, -rows.answer)[rows.weights > 0]
+    for _, y_true, scores, weights in model._iter_labelled_batches(X, y, None, compute_uncalibrated_scores):
+        margins = np.where(y_true == model.classes_[1], scores, -scores)[weights > 0]
         total, n = total + np.square(np.maximum(1 - margins, 0)).sum(), n + len(margins)
     if n != fitted.provenance.n_rows:
         raise ValueError(f"The bound needs the {fitted.provenance.n_rows:,} training rows; got {n:,} rows")
-    n_regions, n_features = len(regions), len(fitted.encoder.columns)
+    n_regions, n_features = len(regions), len(fitted.base_encoder.columns)
     return float(total * np.log(n) ** 2 + n_regions * np.log(n_features * n * n_regions**2.0) - np.log(delta)) / n
 
 

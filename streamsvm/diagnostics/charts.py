@@ -11,6 +11,7 @@ from streamsvm.diagnostics.figures import (
     LITERAL_TEXT,
     ORANGE,
     compute_robust_range,
+    get_target_label,
     label_axes,
     truncate_text,
 )
@@ -29,16 +30,11 @@ def draw_importances(ax: Axes, estimator: StreamSVM) -> Axes:
     fractions = estimator._importances
     top_indices = np.argsort(-fractions, kind="stable")[:_MAX_BARS]
     ax.barh(range(len(top_indices)), fractions[top_indices], color=BLUE)
-    ax.set_yticks(
-        range(len(top_indices)),
-        [truncate_text(get_feature_name(estimator._fitted_predictor.model, k)) for k in top_indices],
-        **LITERAL_TEXT,
-    )
+    names = [truncate_text(get_feature_name(estimator._fitted_predictor.model, k)) for k in top_indices]
+    ax.set_yticks(range(len(names)), names, **LITERAL_TEXT)
     ax.set_ylim(max(len(top_indices), 5) - 0.5, -0.5)
     title_suffix = f", the first {len(top_indices)} of {len(fractions):,}" * (len(top_indices) < len(fractions))
-    return label_axes(
-        ax, f"Feature importances{title_suffix}", "fraction of the change in predictions when shuffled", ""
-    )
+    return label_axes(ax, f"Feature importances{title_suffix}", "fraction of the change in predictions", "")
 
 
 def draw_region_sizes(ax: Axes, estimator: StreamSVM) -> Axes:
@@ -60,23 +56,25 @@ def draw_region_errors(ax: Axes, estimator: StreamSVM, evaluation: Evaluation | 
     regions = estimator.regions_
     errors = evaluation.region_errors.means if evaluation else regions["validation_loss"]
     is_finite = np.isfinite(errors)
-    weights = (evaluation.region_errors.weights if evaluation else regions["weight"])[is_finite]
-    marker_size = np.clip(4000 / len(weights), 6, 40)
-    ax.scatter(
-        regions["n_owned"][is_finite], errors[is_finite], marker_size, BLUE, alpha=0.6, linewidths=0, rasterized=True
+    sizes, errors, marker_size = (
+        regions["n_owned"][is_finite],
+        errors[is_finite],
+        np.clip(4000 / is_finite.sum(), 6, 40),
     )
-    mean = np.average(errors[is_finite], weights=weights)
+    ax.scatter(sizes, errors, marker_size, BLUE, alpha=0.6, linewidths=0, rasterized=True)
+    if evaluation:  # this includes the regions of negative net weight, which have no mean
+        mean = evaluation.region_errors.sums.sum() / evaluation.region_errors.weights.sum()
+    else:
+        mean = np.average(errors, weights=regions["weight"][is_finite])
     ax.axhline(mean, color=ORANGE, linewidth=1.2, label=f"over all rows: {mean:.3g}")
-    if errors[is_finite].max() > 20 * (median_error := np.median(errors[is_finite])) > 0:
+    if errors.max() > 20 * (median_error := np.median(errors)) > 0:
         ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(median_error)))
     ax.set_xlim(0, 1.05 * regions["n_owned"].max())
-    ax.set_ylim(-0.05 * mean, 1.25 * errors[is_finite].max() or 1)
+    ax.set_ylim(min(errors.min(), 0) - 0.05 * abs(mean), 1.25 * max(errors.max(), 0) or 1)
     ax.legend()
     title_suffix = f", for {is_finite.sum():,} of {len(regions):,} regions" * (not is_finite.all())
     title = f"{'Error' if evaluation else 'Validation loss'} by region{title_suffix}"
-    return label_axes(
-        ax, title, "training rows owned", evaluation.error_name if evaluation else "loss on held-out rows"
-    )
+    return label_axes(ax, title, "training rows owned", evaluation.error_name if evaluation else "held-out loss")
 
 
 def _draw_diagonal(ax: Axes, low: float, high: float) -> None:
@@ -111,13 +109,10 @@ def _describe_positive_class(evaluation: ClassEvaluation) -> str:
 
 def draw_calibration(ax: Axes, evaluation: ClassEvaluation) -> Axes:
     weights = evaluation.predicted_probabilities.weights
-    predicted_probabilities, observed_frequencies = (
-        evaluation.predicted_probabilities.means[weights > 0],
-        evaluation.observed_frequencies.means[weights > 0],
-    )
+    points = np.array([evaluation.predicted_probabilities.means, evaluation.observed_frequencies.means])
     edges = np.linspace(0, 1, len(weights) + 1)
     ax.stairs(weights / weights.sum(), edges, fill=True, color=GREY, alpha=0.25, label="fraction of all rows")
-    ax.plot(predicted_probabilities, observed_frequencies, "o-", color=BLUE, label="observed frequency")
+    ax.plot(*points[:, np.isfinite(points[0])], "o-", color=BLUE, label="observed frequency")
     _draw_diagonal(ax, -0.02, 1.02)
     ax.legend(loc="upper left")
     description = truncate_text(evaluation.classes[1]) if evaluation.is_binary else "the predicted class"
@@ -127,12 +122,12 @@ def draw_calibration(ax: Axes, evaluation: ClassEvaluation) -> Axes:
 def draw_predictions(ax: Axes, evaluation: Evaluation) -> Axes:
     if isinstance(evaluation, ClassEvaluation):
         return _draw_confusion(ax, evaluation)
-    _, targets, predicted = evaluation.sample.arrays
+    _, targets, predicted = evaluation.get_sample()
     ax.scatter(predicted, targets, 6, BLUE, alpha=0.3, linewidths=0, rasterized=True)
     low, high = compute_robust_range(np.append(targets, predicted))
     _draw_diagonal(ax, low, high)
     visible_count = np.count_nonzero((np.minimum(targets, predicted) >= low) & (np.maximum(targets, predicted) <= high))
-    name = truncate_text(evaluation.model.provenance.target or "y")
+    name = get_target_label(evaluation.model, evaluation.target_index)
     title = f"Predicted and actual, {visible_count:,} of {evaluation.n_rows:,} rows"
     return label_axes(ax, title, f"predicted {name}", f"actual {name}")
 
@@ -143,17 +138,13 @@ def _draw_confusion(ax: Axes, evaluation: ClassEvaluation) -> Axes:
     fractions = evaluation.confusion[np.ix_(shown, shown)] / np.where(totals > 0, totals, np.nan)[shown, None]
     image = ax.imshow(fractions, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="fraction of the actual class")
-    names, is_annotated = (
-        [truncate_text(name, 16) for name in evaluation.classes[shown]],
-        len(shown) <= _MAX_ANNOTATED_CLASSES,
-    )
+    names = [truncate_text(name, 16) for name in evaluation.classes[shown]]
+    is_annotated = len(shown) <= _MAX_ANNOTATED_CLASSES
     style = {"fontsize": 10 if is_annotated else 7, **LITERAL_TEXT}
     ax.set_xticks(range(len(names)), names, rotation=90 * (len(names) * max(map(len, names)) > 36), **style)
     ax.set_yticks(range(len(names)), names, **style)
     for row, column in np.argwhere(is_annotated & (fractions >= 0.005)):
-        fraction = fractions[row, column]
-        ax.text(
-            column, row, f"{fraction:.0%}", ha="center", va="center", fontsize=8, color="w" if fraction > 0.5 else "k"
-        )
+        color = "w" if fractions[row, column] > 0.5 else "k"
+        ax.text(column, row, f"{fractions[row, column]:.0%}", ha="center", va="center", fontsize=8, color=color)
     title_suffix = f", the {len(shown)} most frequent classes" * (len(shown) < len(totals))
     return label_axes(ax, f"Predicted and actual{title_suffix}", "predicted class", "actual class")

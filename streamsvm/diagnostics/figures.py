@@ -5,16 +5,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streamsvm._utils.optional_imports import import_optional
+from streamsvm.model.fitted_model import Model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 FIGURE_SIZE = (6.0, 4.4)  # inches
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#777777"
-LITERAL_TEXT: dict[str, Any] = {
-    "parse_math": False,
-    "usetex": False,
-}  # disables mathtext and TeX for user-supplied strings
+LITERAL_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # for user-supplied strings
 
 
 def get_or_create_axes(ax: Axes | None) -> Axes:
@@ -29,6 +27,10 @@ def escape_control_characters(text: object) -> str:
 def truncate_text(text: object, width: int = 28) -> str:
     text = escape_control_characters(text)
     return text if len(text) <= width else f"{text[: width // 2]}…{text[len(text) - (width - 1) // 2 :]}"
+
+
+def get_target_label(model: Model, target_index: int) -> str:
+    return truncate_text(model.target_names[target_index] if model.target_names else model.provenance.target or "y")
 
 
 def label_axes(ax: Axes, title: str, x: str, y: str) -> Axes:

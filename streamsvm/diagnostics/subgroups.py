@@ -26,7 +26,7 @@ class Subgroup(NamedTuple):
     predicted: float
 
 
-class SubgroupStatistics:
+class SubgroupAssignment:
     """Groups by value, or by decile for a column of many numbers or times. Rows of weight 0 are excluded."""
 
     def __init__(self, source: Source, column: str | int) -> None:
@@ -44,10 +44,8 @@ class SubgroupStatistics:
         else:
             self._keys = np.sort(levels[np.argsort(-counts, kind="stable")[:_MAX_LEVELS]])
             labels = [*map(str, self._keys), "(other)"]
-        self._labels = [*labels, "(missing)"]
+        self.labels = [*labels, "(missing)"]
         self._groups = RowStream(map(self._find_groups, _iter_values(source, column)))
-        self._row_counts = np.zeros(len(self._labels), np.int64)
-        self._statistics = [RunningGroups(len(self._labels)) for _ in ("error", "actual", "predicted")]
 
     def _find_groups(self, values: np.ndarray) -> np.ndarray:
         is_present, groups = ~_find_missing(values), np.full(len(values), len(self._keys) + 1)
@@ -58,25 +56,37 @@ class SubgroupStatistics:
         )
         return groups
 
-    def add_batch(self, errors: np.ndarray, actual: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> None:
-        """Add the source's next rows."""
-        if (has_weight := weights > 0).any():
-            groups = self._groups.take_rows(int(has_weight.sum()))
-            self._row_counts += np.bincount(groups, minlength=len(self._labels))
-            for statistic, values in zip(self._statistics, (errors, actual, predicted), strict=True):
-                statistic.add(groups, values[has_weight], weights[has_weight])
+    def take_groups(self, weights: np.ndarray) -> np.ndarray:
+        """Return the subgroups of the source's next rows, which have these weights."""
+        groups = np.zeros(len(weights), np.intp)
+        if row_count := np.count_nonzero(weights):
+            groups[weights != 0] = self._groups.take_rows(int(row_count))
+        return groups
+
+
+class SubgroupStatistics:
+    def __init__(self, assignment: SubgroupAssignment) -> None:
+        self.column_name, self._labels = assignment.column_name, assignment.labels
+        self._row_counts = np.zeros(len(self._labels), np.int64)
+        self._statistics = [RunningGroups(len(self._labels)) for _ in ("error", "actual", "predicted")]
+
+    def add_batch(self, groups: np.ndarray, columns: tuple[np.ndarray, ...], weights: np.ndarray) -> None:
+        self._row_counts += np.bincount(groups[weights != 0], minlength=len(self._labels))
+        for statistic, values in zip(self._statistics, columns, strict=True):
+            statistic.add(groups, values, weights)
 
     def list_subgroups(self) -> list[Subgroup]:
+        """A subgroup whose net weight is not positive has means of NaN."""
         errors, actual, predicted = (statistic.means.tolist() for statistic in self._statistics)
         subgroups = map(Subgroup, self._labels, self._row_counts.tolist(), errors, actual, predicted, strict=True)
         return [subgroup for subgroup in subgroups if subgroup.row_count]
 
 
 def _iter_values(source: Source, column: str | int) -> Iterator[np.ndarray]:
-    """Yield the column's values in the rows of positive weight."""
+    """Yield the column's values in the rows of non-zero weight."""
     weights = RowStream(np.asarray(chunk.sample_weight) for chunk in source.iter_chunks())
     for (values,) in source.iter_kept_columns([column], _BLOCK_ROWS):
-        yield values[weights.take_rows(len(values)) > 0] if source.has_weights else values
+        yield values[weights.take_rows(len(values)) != 0] if source.has_weights else values
 
 
 def _find_missing(values: Any) -> np.ndarray:

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import LOSSES, Loss, compute_kernel_matrix, make_sinusoidal_data, solve_reference
+from scipy.spatial.distance import cdist
 
 from streamsvm import StreamSVC, StreamSVR
 from streamsvm.diagnostics import influence_bound, influence_function, maxbias_bound, tree_error_bound
@@ -41,7 +42,7 @@ def test_bounds_are_the_theorems_sums(loss, lipschitz):
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(
     loss=st.sampled_from(LIPSCHITZ),
-    kernel=st.sampled_from(["rbf", "laplacian", "matern12", "matern32"]),
+    kernel=st.sampled_from(["hyperbolic", "rbf", "laplacian", "matern12", "matern32"]),
     C=st.sampled_from([0.002, 0.05, 2.0]),
     gamma=st.sampled_from([0.01, 0.5]),
     count=st.integers(1, 30),
@@ -72,7 +73,8 @@ def test_worst_case_reaches_half_the_bound_in_the_targets_units(loss, scaling, s
     model = make_estimator(loss, C=1e-4, gamma=1e-6, scaling=scaling).fit(X, y)
     # The coefficient of a far row is at the end of its box, in the units of the predictions.
     fitted = model._fitted_predictor
-    largest = np.abs(fitted.read_expansion(0).coefficients).max() / fitted.model.target_factor
+    largest = np.abs(fitted.blender.read_expansion(0).coefficients).max() / fitted.model.target_scales.factors[0]
+    largest *= fitted.model.combination.region_weight
     assert maxbias_bound(model, 1 / len(X)) == pytest.approx(4 * largest, rel=1e-5)
     if scaling is None:
         y[0] = -y[0]
@@ -85,22 +87,31 @@ def test_with_a_base_model_the_bound_covers_the_regions_term():
     rows, y = make_sinusoidal_data(Loss("pinball"), 1500)
     model = StreamSVR("pinball", C=1, region_size=1500, effort="fast").fit(rows, y + 3 * (rows[:, 2] > 0))
     predictor, fitted = model._fitted_predictor, model._fitted_predictor.model
-    points = fitted.encoder.encode(AT)[0]
-    region_term = model.predict(AT) - fitted.base_model.compute_scores(points)[:, 0] / fitted.target_factor
-    slope = np.polyfit(predictor.compute_region_scores(points)[:, 0], region_term, 1)[0]
+    terms = [predictor.compute_region_scores(rows).scores[0], predictor.compute_base_scores(rows, fitted.base_model)[0]]
+    slope = np.linalg.lstsq(np.transpose([*terms, np.ones(len(rows))]), model.predict(rows))[0][0]
     assert not fitted.base_model.is_empty and slope > 0
-    largest = slope * np.abs(predictor.read_expansion(0).coefficients).max()
+    largest = slope * np.abs(predictor.blender.read_expansion(0).coefficients).max()
     assert maxbias_bound(model, 1 / len(y)) == pytest.approx(4 * largest, rel=1e-4)
 
 
-def test_regions_of_weight_zero_have_no_influence(monkeypatch):
-    monkeypatch.setattr("streamsvm.tuning.calibration._MIN_GAIN", np.inf)  # no gain keeps the regions
-    rng = np.random.default_rng(0)
-    rows = rng.normal(size=(3000, 30))
-    model = StreamSVR("logistic", effort="fast").fit(rows, y := rows.sum(axis=1) + rng.normal(0, 5, len(rows)))
-    assert (model.regions_["kernel"] == "constant").all() and not model.regions_["slope"].any()
-    assert maxbias_bound(model, 0.1) == influence_bound(model) == 0
-    assert influence_function(model, rows, y, row=rows[:1], target=1e3, at=rows[:3]).tolist() == [0, 0, 0]
+def test_a_model_without_svms_has_no_bound():
+    """The regions see no feature that has a monotonic constraint, so here they have nothing to fit."""
+    model = StreamSVC("logistic", monotonic_cst=[1, 1, 1]).fit(X, CLASSES)
+    assert model.regions_["base_model_only"].all()
+    for compute_bound in (
+        lambda: maxbias_bound(model, 0.1),
+        lambda: influence_bound(model, AT),
+        lambda: influence_function(model, X, CLASSES, row=X[:1], target=1, at=AT),
+        lambda: tree_error_bound(model, X, CLASSES),
+    ):
+        with pytest.raises(ValueError, match="has no SVM"):
+            compute_bound()
+
+
+def test_a_region_of_negative_net_weight_has_no_bound():
+    model = make_estimator(Loss("hinge", True), regions=BOXES).fit(X, CLASSES, np.where(LEFT, -0.1, 9))
+    with pytest.raises(ValueError, match="Region 0 has negative sample weights"):
+        maxbias_bound(model, 0.1)
 
 
 def test_several_partitions_share_the_weight():
@@ -140,15 +151,15 @@ def test_tree_bound_is_the_propositions_sum():
         K = compute_kernel_matrix("rbf", 0.5, rows, rows)
         alpha = solve_reference(loss, K, y, 1.0)
         total += alpha @ K @ alpha + np.square(loss.compute_loss(y, K @ alpha)).sum()
-    truth = (total * np.log(n) ** 2 + n_regions * np.log(3 * n * n_regions**2) + np.log(1 / 0.01)) / n
+    expected = (total * np.log(n) ** 2 + n_regions * np.log(3 * n * n_regions**2) + np.log(1 / 0.01)) / n
     assert n_regions > 2
-    assert tree_error_bound(model, X, CLASSES, delta=0.01) == pytest.approx(truth, rel=1e-3)
+    assert tree_error_bound(model, X, CLASSES, delta=0.01) == pytest.approx(expected, rel=1e-3)
 
 
 def test_calibration_does_not_enter_the_tree_bound():
     loss, (rows, y) = Loss("squared_error", True), make_sinusoidal_data(Loss("hinge", True), 400)
     model = make_estimator(loss, C=1.0, scaling="standard").fit(rows, y)
-    expansion = model._fitted_predictor.read_expansion(0)
+    expansion = model._fitted_predictor.blender.read_expansion(0)
     offset, K = expansion.intercepts[0], compute_kernel_matrix("rbf", 0.5, *[rows / rows.std(0)] * 2)
     alpha = solve_reference(loss, K, y - offset, 1.0)
     total = 2 * (alpha @ K @ alpha + offset**2) + np.square(Loss("hinge").compute_loss(y, offset + K @ alpha)).sum()
@@ -156,6 +167,30 @@ def test_calibration_does_not_enter_the_tree_bound():
     assert tree_error_bound(model, rows, y) == pytest.approx(
         (total * np.log(400) ** 2 + np.log(1200 / 0.05)) / 400, 0.02
     )
+
+
+def test_tree_bound_is_that_of_the_stored_functions_with_rounded_points():
+    rows, y = make_sinusoidal_data(Loss("hinge", True), 600)
+    model = StreamSVC(base_model=None, region_size=200, overlap=0).fit(rows, y)
+    predictor, owners, total = model._fitted_predictor, model.apply(rows), 0.0
+    regions, region_count = predictor.model.regions, len(model.regions_)
+
+    def compute_kernel(first, second):
+        return np.exp(
+            regions.kernel_constants.smoothing - np.hypot(cdist(first, second), regions.kernel_constants.smoothing)
+        )
+
+    for region in range(region_count):
+        stored = predictor.blender.read_expansion(region)
+        support, (alpha,), (intercept,) = stored.points.T, stored.coefficients, stored.intercepts
+        points = (predictor.encode_rows(rows[owners == region]) @ regions.metric - stored.centre) * stored.scales
+        slacks = Loss("hinge").compute_loss(y[owners == region], intercept + compute_kernel(points, support) @ alpha)
+        total += (1 + (intercept != 0)) * (alpha @ compute_kernel(support, support) @ alpha + intercept**2)
+        total += slacks @ slacks
+        assert regions.starts[region + 1] - regions.starts[region] < support.size + len(alpha)  # less than float32
+    expected = (total * np.log(600) ** 2 + region_count * np.log(3 * 600 * region_count**2) + np.log(20)) / 600
+    assert set(model.regions_["kernel"]) == {"hyperbolic"}
+    assert tree_error_bound(model, rows, y) == pytest.approx(expected, rel=1e-3)
 
 
 def test_tree_bound_ranks_signal_before_noise():

@@ -88,6 +88,18 @@ def test_predictions_are_paired_with_their_targets(data, regressor, ax):
     assert set(map(tuple, scatter_points.tolist())) == set(zip(regressor.predict(data[0]), data[1], strict=True))
 
 
+def test_plots_select_a_target(data):
+    X, y = data[0][[INVALID_MATHTEXT]][:200], pd.DataFrame({"first": data[1], "second": -100 * data[1]})[:200]
+    model, axes = StreamSVR().fit(X, y), Figure().subplots(3)
+    x, fit = diagnostics.plot_regions(model, X, y, target="second", ax=axes[0]).lines[0].get_data()
+    np.testing.assert_allclose(fit, model.predict(x[:, None])[:, 1])
+    points = diagnostics.plot_predictions(model, X, y, target="second", ax=axes[1]).collections[0].get_offsets()
+    assert set(map(tuple, points.tolist())) == set(zip(model.predict(X)[:, 1], y["second"], strict=True))
+    assert [ax.get_ylabel() for ax in axes[:2]] == ["second", "actual second"]
+    with pytest.raises(ValueError, match="got 'third'"):
+        diagnostics.plot_region_errors(model, X, y, target="third", ax=axes[2])
+
+
 def test_roc(data, regressor, ax):
     X, y = data[0], data[1] + np.random.default_rng(1).normal(size=900) > 0.5
     model = StreamSVC().fit(X, y)
