@@ -339,7 +339,7 @@ def test_signal_stops_fit_cleanly(tmp_path, signal_number):
     with subprocess.Popen(
         [sys.executable, *command_line.split()], cwd=tmp_path, stderr=subprocess.PIPE, text=True
     ) as process:
-        next(message for message in process.stderr if message.startswith("Splitting"))
+        next(message for message in process.stderr if message.startswith("Binning"))
         process.send_signal(signal_number)
         stderr = process.stderr.read()
     assert process.returncode == 128 + signal_number

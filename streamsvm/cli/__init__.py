@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # Imported lazily, so that --help is fast and SIGINT is handled during the import.
             from streamsvm.cli import commands
 
-            commands.COMMANDS[options.command](options)
+            getattr(commands, f"run_{options.command}")(options)
             sys.stdout.flush()
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit

@@ -131,24 +131,18 @@ def parse_arguments(arguments: Sequence[str] | None) -> Namespace:
     fit.add_argument("--targets", nargs="+", metavar="NAME", help="several target columns, in place of --y")
     fit.add_argument("--validation", nargs="+", metavar="DATA", help="files to tune on, which are not trained on")
     fit.add_argument("--refit", action="store_true", help="after tuning, also train on the --validation rows")
-    _add_data_options(fit, "+", "the rest")
     _add_options(fit.add_argument_group("model", "Unset options are tuned or take their defaults."), MODEL_OPTIONS)
-    _add_options(fit.add_argument_group("resources"), RESOURCE_OPTIONS + TRAINING_OPTIONS)
 
     update = add_command("update", "MODEL DATA... --work-dir DIRECTORY -o MODEL", "add rows to a model, resumably")
     update.add_argument("-o", "--output", required=True, metavar="MODEL", help="the file to write, which may be MODEL")
-    _add_data_options(update, "+", "the rest")
-    _add_options(update.add_argument_group("resources"), RESOURCE_OPTIONS + TRAINING_OPTIONS)
 
     predict = add_command("predict", "MODEL DATA... -o FILE", "write predictions to a file, resumably")
     predict.add_argument("-o", "--output", required=True, metavar="FILE", help="ends in .h5, .nc, .parquet or .csv")
     predict.add_argument(
-        "--method", nargs="+", action="extend", choices=METHODS, help="one or several to call (default: predict)"
+        "--method", nargs="+", action="extend", choices=METHODS, metavar="NAME", help="any of %(choices)s"
     )
     predict.add_argument("--coverage", type=float, default=0.9, help="of predict_interval (default: 0.9)")
-    predict.add_argument(
-        "--keep", nargs="+", type=parse_column, metavar="COLUMN", help="columns to copy, such as an id"
-    )
+    predict.add_argument("--keep", nargs="+", type=parse_column, metavar="COLUMN", help="to copy, such as an id")
 
     evaluate = add_command("evaluate", "MODEL DATA...", "print a model's metrics on labelled rows")
     evaluate.add_argument("--roc", metavar="FILE", help="write the ROC curve of two classes to a .csv file")
@@ -159,38 +153,32 @@ def parse_arguments(arguments: Sequence[str] | None) -> Namespace:
 
     report = add_command("report", "MODEL [DATA...] -o PAGE", "write metrics and plots to one HTML file")
     report.add_argument("-o", "--output", required=True, metavar="PAGE", help="ends in .html")
-    report.add_argument(
-        "--features", nargs="+", type=parse_column, metavar="COLUMN", help="one or two, to draw the fit over"
-    )
+    report.add_argument("--features", nargs="+", type=parse_column, metavar="COLUMN", help="one or two to plot over")
     report.add_argument("--by", type=parse_column, metavar="COLUMN", help="show the error in each of its subgroups")
 
     for subparser in fit, update:
         subparser.add_argument("--classes", nargs="+", metavar="LABEL", help="all labels, including those of updates")
+        _add_data_options(subparser, "+", "the rest", RESOURCE_OPTIONS + TRAINING_OPTIONS)
     for subparser in evaluate, report:
-        subparser.add_argument(
-            "--coverage",
-            type=parse_literal,
-            default="auto",
-            help="of the intervals to evaluate, or none (default: 0.9)",
-        )
+        subparser.add_argument("--coverage", type=parse_literal, default="auto", help="of intervals: 0.9, or none")
     for subparser in evaluate, inspect:
         subparser.add_argument("--json", action="store_true", help="print JSON")
     for subparser in predict, evaluate, report:
-        _add_data_options(subparser, "*" if subparser is report else "+", "only those")
-        _add_options(subparser.add_argument_group("resources"), RESOURCE_OPTIONS)
+        _add_data_options(subparser, "*" if subparser is report else "+", "only those", RESOURCE_OPTIONS)
     return parser.parse_args(arguments)
 
 
-def _add_data_options(parser: ArgumentParser, nargs: str, split_description: str) -> None:
-    parser.add_argument(
-        "data", nargs=nargs, metavar="DATA", help="HDF5, netCDF, Parquet, CSV, .npy or LIBSVM files, or globs"
-    )
+def _add_data_options(parser: ArgumentParser, nargs: str, split_description: str, resources: Sequence[Option]) -> None:
+    parser.add_argument("data", nargs=nargs, metavar="DATA", help="files or globs, in any of the formats of --format")
     group = parser.add_argument_group("data", "A COLUMN is a name, or a zero-based index.")
     _add_options(group, SOURCE_OPTIONS)
     group.add_argument("--header", action=BooleanOptionalAction, help="whether CSV has names (default: detected)")
-    group.add_argument("--test-size", type=float, metavar="FRACTION", help=f"to hold out; uses {split_description}")
+    group.add_argument(
+        "--test-size", type=float, metavar="FRACTION", help=f"hold out rows, and use {split_description}"
+    )
     group.add_argument("--split-seed", type=int, default=0, metavar="SEED", help="seeds the split (default: 0)")
     group.add_argument("--groups", type=parse_column, metavar="COLUMN", help="equal values share a split and a fold")
+    _add_options(parser.add_argument_group("resources"), resources)
 
 
 def _add_options(group: Any, options: Sequence[Option]) -> None:
@@ -207,7 +195,6 @@ def collect_keyword_arguments(options: Namespace, *option_groups: Sequence[Optio
         if name in options:
             value = getattr(options, name)
             is_single = is_multiple and converter is parse_literal and len(value) == 1
-            keywords[name] = (
-                value[0] if is_single and not (name == "monotonic_cst" and value[0] in (-1, 0, 1)) else value
-            )
+            is_sign_list = name == "monotonic_cst" and value[0] in (-1, 0, 1)
+            keywords[name] = value[0] if is_single and not is_sign_list else value
     return keywords

@@ -36,21 +36,16 @@ if TYPE_CHECKING:
 
 def run_fit(options: Namespace) -> None:
     from streamsvm.estimators import StreamOneClassSVM, StreamSVC, StreamSVR
-    from streamsvm.estimators.parameters import parse_fit_config, parse_one_class_config, parse_resources
+    from streamsvm.estimators.parameters import parse_resources
 
     task = "--classify" if options.classify else "--regress" if options.regress else "--one-class"
-    model = {"--classify": StreamSVC, "--regress": StreamSVR, "--one-class": StreamOneClassSVM}[task](
-        verbose=not options.quiet
-    )
+    model = {"--classify": StreamSVC, "--regress": StreamSVR, "--one-class": StreamOneClassSVM}[task]()
     parameters = collect_keyword_arguments(options, MODEL_OPTIONS, RESOURCE_OPTIONS, TRAINING_OPTIONS)
     parameters.pop("executor", None)
     if unsupported := parameters.keys() - model.get_params().keys():
         raise ValueError(f"--{min(unsupported).replace('_', '-')} is not supported with {task}")
-    model.set_params(**parameters)
-    if options.one_class:  # parameters are checked first, as opening a large CSV file takes a while
-        parse_one_class_config(model.get_params())
-    else:
-        parse_fit_config(model.get_params(), options.classify)
+    model.set_params(verbose=not options.quiet, **parameters)
+    model._parse_config(model.get_params())  # before the data, as opening a large CSV file takes a while
     parse_resources(model.get_params())
     if options.one_class and (options.validation or (options.groups is not None and options.test_size is None)):
         raise ValueError("--one-class holds out no rows: it takes no --validation, and --groups needs --test-size")
@@ -66,11 +61,7 @@ def run_fit(options: Namespace) -> None:
 def _fit_model(model: StreamSVM, options: Namespace, source: Source) -> StreamSVM:
     if options.one_class:
         return model.fit(source)
-    X_val = None
-    if options.validation:
-        source_arguments = collect_keyword_arguments(options, SOURCE_OPTIONS)
-        X_val = open_source(options.validation, header=options.header, **source_arguments)
-        _check_not_input(resolve_target(options.output), X_val.paths)
+    X_val = _open_files(options.validation, options, resolve_target(options.output)) if options.validation else None
     classes = _parse_classes(options.classes, bool(options.classes) and source.target_levels is not None)
     return model._fit(source, options.targets, None, options.groups, (X_val, None, None), options.refit, classes)
 
@@ -168,9 +159,8 @@ def run_report(options: Namespace) -> None:
 def _load_model(options: Namespace) -> StreamSVM:
     from streamsvm.estimators import load
 
-    return load(options.model).set_params(
-        verbose=not options.quiet, **collect_keyword_arguments(options, RESOURCE_OPTIONS)
-    )
+    resources = collect_keyword_arguments(options, RESOURCE_OPTIONS)
+    return load(options.model).set_params(verbose=not options.quiet, **resources)
 
 
 def _is_model_file(path: Path) -> bool:
@@ -196,12 +186,17 @@ def _check_not_input(output_path: Path, inputs: Any) -> None:
         raise ValueError(f"{output_path} is an input: write to another file")
 
 
+def _open_files(paths: list[str], options: Namespace, output_path: Path | None) -> Source:
+    source = open_source(paths, header=options.header, **collect_keyword_arguments(options, SOURCE_OPTIONS))
+    if output_path:
+        _check_not_input(output_path, source.paths)
+    return source
+
+
 def _open_data(options: Namespace, output_path: Path | None, held_out: bool = True) -> Source:
     if options.command not in ("fit", "update") and options.groups is not None and options.test_size is None:
         raise ValueError("--groups needs --test-size")
-    source = open_source(options.data, header=options.header, **collect_keyword_arguments(options, SOURCE_OPTIONS))
-    if output_path:
-        _check_not_input(output_path, source.paths)
+    source = _open_files(options.data, options, output_path)
     _check_unambiguous_columns(source, options)
     if options.test_size is None:
         return source
@@ -233,13 +228,3 @@ def _print_record(values: dict[str, Any], as_json: bool) -> None:
         print(f"{format_value(name):<18}", value if needs_full_precision else format_value(value))
     if "region" in values:
         print()
-
-
-COMMANDS = {
-    "fit": run_fit,
-    "update": run_update,
-    "predict": run_predict,
-    "evaluate": run_evaluate,
-    "inspect": run_inspect,
-    "report": run_report,
-}

@@ -4,17 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from streamsvm.diagnostics.evaluation import ClassEvaluation, Evaluation
-from streamsvm.diagnostics.figures import (
-    BLUE,
-    GREY,
-    LITERAL_TEXT,
-    ORANGE,
-    compute_robust_range,
-    get_target_label,
-    label_axes,
-    truncate_text,
-)
+from streamsvm.diagnostics import figures
+from streamsvm.diagnostics.evaluation import ClassEvaluation, Evaluation, get_target_name
+from streamsvm.diagnostics.figures import BLUE, GREY, LITERAL_TEXT, ORANGE, label_axes, truncate_text
 from streamsvm.estimators.base import StreamSVM
 from streamsvm.model.inspection import get_feature_name
 
@@ -124,10 +116,10 @@ def draw_predictions(ax: Axes, evaluation: Evaluation) -> Axes:
         return _draw_confusion(ax, evaluation)
     _, targets, predicted = evaluation.get_sample()
     ax.scatter(predicted, targets, 6, BLUE, alpha=0.3, linewidths=0, rasterized=True)
-    low, high = compute_robust_range(np.append(targets, predicted))
+    low, high = figures.compute_robust_range(np.append(targets, predicted))
     _draw_diagonal(ax, low, high)
     visible_count = np.count_nonzero((np.minimum(targets, predicted) >= low) & (np.maximum(targets, predicted) <= high))
-    name = get_target_label(evaluation.model, evaluation.target_index)
+    name = truncate_text(get_target_name(evaluation.model, evaluation.target_index))
     title = f"Predicted and actual, {visible_count:,} of {evaluation.n_rows:,} rows"
     return label_axes(ax, title, f"predicted {name}", f"actual {name}")
 

@@ -35,6 +35,8 @@ _PROBABILITY_BINS = 10
 _MIN_PROBABILITY = np.finfo(np.float64).eps  # as in scikit-learn's log loss
 _DEFAULT_COVERAGE = 0.9
 
+type LabelledRows = tuple[Any, Any, Any]  # X, y and sample_weight
+
 
 class Evaluation:
     """The streamed statistics of one target."""
@@ -189,6 +191,10 @@ def get_output_index(model: Model, target_index: int) -> int:
     return target_index if model.target_names else find_middle_level(model.levels)
 
 
+def get_target_name(model: Model, target_index: int) -> str:
+    return model.target_names[target_index] if model.target_names else model.provenance.target or "y"
+
+
 def _resolve_coverage(model: Model, coverage: Any) -> float | None:
     if coverage == "auto":
         with suppress(ValueError):
@@ -215,9 +221,8 @@ def _compute_outputs(predictor: Predictor, coverage: float | None, with_base_mod
 
 
 def evaluate_targets(
-    estimator: StreamSVM, rows: tuple, by: str | int | None = None, coverage: Any = None, with_base_model: bool = False
+    estimator: StreamSVM, rows: LabelledRows, by: Any = None, coverage: Any = None, with_base_model: bool = False
 ) -> list[Evaluation]:
-    """`rows` holds X, y and sample_weight."""
     model = estimator._fitted_predictor.model
     if model.loss.name == ONE_CLASS_LOSS_NAME:
         raise ValueError("A one-class model has no target to evaluate: compare decision_function(X) with your labels")
@@ -227,7 +232,7 @@ def evaluate_targets(
     sample = RunningSample(min(_MAX_SAMPLED_ROWS, _MAX_SAMPLED_VALUES // (model.schema.n_features + 2 * target_count)))
     evaluation_class = RegressionEvaluation if model.classes is None else ClassEvaluation
     evaluations: list[Evaluation] = [evaluation_class(model, index, sample) for index in range(target_count)]
-    source = estimator._create_source(rows[0], rows[1], rows[2], need_target=True)
+    source = estimator._create_source(*rows, need_target=True)
     assignment = None if by is None else SubgroupAssignment(source.drop_unlabelled_rows(), by)
     for evaluation in evaluations:
         evaluation.subgroups = SubgroupStatistics(assignment) if assignment else None

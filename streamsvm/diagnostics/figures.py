@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streamsvm._utils.optional_imports import import_optional
-from streamsvm.model.fitted_model import Model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,10 +26,6 @@ def escape_control_characters(text: object) -> str:
 def truncate_text(text: object, width: int = 28) -> str:
     text = escape_control_characters(text)
     return text if len(text) <= width else f"{text[: width // 2]}…{text[len(text) - (width - 1) // 2 :]}"
-
-
-def get_target_label(model: Model, target_index: int) -> str:
-    return truncate_text(model.target_names[target_index] if model.target_names else model.provenance.target or "y")
 
 
 def label_axes(ax: Axes, title: str, x: str, y: str) -> Axes:

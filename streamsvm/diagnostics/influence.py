@@ -19,6 +19,7 @@ from streamsvm._utils.metrics import check_known_labels
 from streamsvm._utils.simd import VECTOR_LANES, store_vector
 from streamsvm.diagnostics.bounds import get_smooth_loss, is_offset_only, require_bounded_svms
 from streamsvm.diagnostics.docstrings import expand_docstring
+from streamsvm.diagnostics.evaluation import LabelledRows
 from streamsvm.estimators.base import StreamSVM
 from streamsvm.model.encoder import CATEGORY, Encoder
 from streamsvm.model.kernels import COORDINATE_LIMIT, Kernel, compute_kernel_values
@@ -105,7 +106,7 @@ def influence_function(
         raise ValueError(f"The row lies in a region of {largest:,} support vectors, and the limit is {MAX_SUPPORT:,}")
 
     svms = [_RegionSvm(predictor, loss, region) for region in covering_regions.tolist()]
-    candidates, total_weight = _collect_support_rows(model, svms, X, y, sample_weight)
+    candidates, total_weight = _collect_support_rows(model, svms, (X, y, sample_weight))
     points, out = _encode_points(predictor, queries), np.zeros(len(queries))
     coverage = predictor.blender.compute_coverage(predictor.encode_rows(queries))
     for region, svm, rows in zip(covering_regions, svms, candidates, strict=True):
@@ -113,13 +114,10 @@ def influence_function(
         fraction = regions["weight"][region] / total_weight if share_of == "data" else 1.0
         region_influence = svm.compute_influence(rows, new, points[coverage.points[in_region]])
         out[coverage.points[in_region]] += coverage.weights[in_region] * region_influence / fraction
-    terms, combination, scales = (
-        predictor.compute_terms(queries),
-        predictor.model.combination,
-        predictor.model.target_scales,
-    )
-    out[predictor.decode_scores(terms.scores)[:, 0] <= scales.minima[0]] = 0
-    return out * combination.compute_gate(terms.supports) * combination.region_weight / scales.factors[0]
+    terms, fitted = predictor.compute_terms(queries), predictor.model
+    out[predictor.decode_scores(terms.scores)[:, 0] <= fitted.target_scales.minima[0]] = 0
+    slopes = fitted.combination.compute_gate(terms.supports) * fitted.combination.region_weight
+    return out * slopes / fitted.target_scales.factors[0]
 
 
 def _encode_points(predictor: Predictor, X: np.ndarray) -> np.ndarray:
@@ -141,14 +139,12 @@ def _encode_targets(predictor: Predictor, y: np.ndarray) -> np.ndarray:
 
 
 def _collect_support_rows(
-    model: StreamSVM, svms: list[_RegionSvm], X: Any, y: Any, sample_weight: Any
+    model: StreamSVM, svms: list[_RegionSvm], rows: LabelledRows
 ) -> tuple[list[_WeightedRows], float]:
     """For each region, the distinct training rows that lie on its support vectors; and the weight of all rows."""
     parts: list[list[np.ndarray]] = [[] for _ in svms]
     predictor, total = model._fitted_predictor, 0.0
-    for _, y_true, points, weights in model._iter_labelled_batches(
-        X, y, sample_weight, partial(_encode_points, predictor)
-    ):
+    for _, y_true, points, weights in model._iter_labelled_batches(*rows, partial(_encode_points, predictor)):
         if weights.min() < 0:
             raise ValueError("The influence function does not cover negative sample weights")
         table = np.column_stack([points, _encode_targets(predictor, y_true), weights])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from streamsvm._utils.optional_imports import import_optional
 from streamsvm.diagnostics import charts
 from streamsvm.diagnostics.docstrings import expand_docstring
-from streamsvm.diagnostics.evaluation import ClassEvaluation, Evaluation, evaluate_targets
+from streamsvm.diagnostics.evaluation import ClassEvaluation, Evaluation, LabelledRows, evaluate_targets
 from streamsvm.diagnostics.figures import get_or_create_axes
 from streamsvm.diagnostics.slices import draw_regions, resolve_features
 from streamsvm.estimators.base import StreamSVM
@@ -186,13 +186,13 @@ def _find_target_index(model: StreamSVM, target: str | None) -> int:
     return 0 if target is None else names.index(target)
 
 
-def _evaluate_for_plot(model: StreamSVM, rows: tuple, target: str | None = None) -> Evaluation:
+def _evaluate_for_plot(model: StreamSVM, rows: LabelledRows, target: str | None = None) -> Evaluation:
     import_optional("matplotlib", "Plotting")  # fail before the pass over the data
     target_index = _find_target_index(model, target)
     return evaluate_targets(model, rows)[target_index]
 
 
-def _evaluate_classifier(model: StreamSVM, rows: tuple) -> ClassEvaluation:
+def _evaluate_classifier(model: StreamSVM, rows: LabelledRows) -> ClassEvaluation:
     if model._fitted_predictor.model.classes is None:
         raise ValueError("This plot needs a classifier")
     evaluation = _evaluate_for_plot(model, rows)

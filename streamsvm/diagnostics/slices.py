@@ -7,17 +7,9 @@ import numpy as np
 
 from streamsvm._utils.metrics import compute_probabilities
 from streamsvm._utils.optional_imports import import_optional
-from streamsvm.diagnostics.evaluation import Evaluation, get_output_index
-from streamsvm.diagnostics.figures import (
-    BLUE,
-    GREY,
-    LITERAL_TEXT,
-    ORANGE,
-    compute_robust_range,
-    get_target_label,
-    label_axes,
-    truncate_text,
-)
+from streamsvm.diagnostics import figures
+from streamsvm.diagnostics.evaluation import Evaluation, get_output_index, get_target_name
+from streamsvm.diagnostics.figures import BLUE, GREY, LITERAL_TEXT, ORANGE, label_axes, truncate_text
 from streamsvm.estimators.base import StreamSVM
 from streamsvm.model.fitted_model import Model
 from streamsvm.model.inspection import find_owner_regions, get_feature_name
@@ -72,7 +64,9 @@ def _compute_slice(predictor: Predictor, features: list[int], target_index: int,
     """The axes span the background rows and the first columns of `sample`."""
     model, rows = predictor.model, predictor.model.background.get_rows()
     values, typical = np.vstack([rows[:, features], sample[:, :-1]]), _compute_typical_row(model, rows)
-    coordinates = [np.linspace(*compute_robust_range(column), _GRID_SIZES[len(features)]) for column in values.T]
+    coordinates = [
+        np.linspace(*figures.compute_robust_range(column), _GRID_SIZES[len(features)]) for column in values.T
+    ]
     grid = np.stack(np.meshgrid(*coordinates), axis=-1)
     grid_points, results = grid.reshape(-1, len(features)), []
     for batch in np.array_split(grid_points, -(-len(grid_points) // compute_block_row_count(model))):
@@ -89,7 +83,7 @@ def _compute_slice(predictor: Predictor, features: list[int], target_index: int,
 
 def _get_output_label(model: Model, target_index: int) -> str:
     if model.classes is None:
-        return get_target_label(model, target_index)
+        return truncate_text(get_target_name(model, target_index))
     return f"probability of {truncate_text(model.classes[1])}" if model.n_outputs == 1 else "class"
 
 
@@ -126,7 +120,7 @@ def _draw_line(ax: Axes, model: Model, grid_slice: Slice, sample: np.ndarray) ->
         ax.fill_between(x, lowest, highest, color=ORANGE, alpha=0.2, linewidth=0, label=band)
         ax.legend(loc="upper right")
     if model.classes is None and len(sample):
-        limits = np.append(compute_robust_range(sample[:, 1]), [lowest, highest] if has_band else predictions)
+        limits = np.append(figures.compute_robust_range(sample[:, 1]), [lowest, highest] if has_band else predictions)
         ax.set_ylim(limits.min(), limits.max())
     elif model.classes is not None and _has_class_labels(model):
         ax.set_yticks(range(len(model.classes)), map(truncate_text, model.classes), **LITERAL_TEXT)
@@ -135,7 +129,7 @@ def _draw_line(ax: Axes, model: Model, grid_slice: Slice, sample: np.ndarray) ->
 def _draw_map(ax: Axes, model: Model, grid_slice: Slice, sample: np.ndarray, label: str) -> None:
     matplotlib, ((x, y), predictions, _, _, regions) = import_optional("matplotlib"), grid_slice
     if model.classes is None:
-        colormap, (low, high) = "viridis", compute_robust_range(predictions.ravel())
+        colormap, (low, high) = "viridis", figures.compute_robust_range(predictions.ravel())
     elif model.n_outputs == 1:
         colormap, low, high = "coolwarm", 0, 1
     else:

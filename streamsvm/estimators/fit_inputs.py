@@ -50,7 +50,7 @@ def _is_name_list(X: Any, y: Any) -> bool:
 
 def open_scoring_source(X: Any, y: Any, sample_weight: Any, model: ModelInputs, names: tuple[str, ...]) -> Source:
     """Return labelled rows for a multi-output model of the targets `names`. Named columns are matched by name."""
-    source_names = X.target_names if isinstance(X, Source) else ()
+    source_names = X.target_names if isinstance(X, Source) and X.roles.targets else ()
     has_own_targets = source_names and (source_names == names or sorted(source_names) != sorted(names))
     if (y is None and not has_own_targets) or (_is_name_list(X, y) and sorted(y) == sorted(names)):
         y = list(names)

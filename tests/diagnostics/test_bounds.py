@@ -30,10 +30,10 @@ def compute_outputs(model, points):
 @pytest.mark.parametrize(("loss", "lipschitz"), list(zip(LIPSCHITZ, [1, 1, 1, 0.7, 0.5, 1], strict=True)), ids=str)
 def test_bounds_are_the_theorems_sums(loss, lipschitz):
     model = make_estimator(loss, regions=BOXES).fit(X, CLASSES if loss.is_classification else VALUES)
-    lambdas, shares = 1 / (2 * 0.1 * np.array([LEFT.sum(), RIGHT.sum()])), np.array([0.1, 0.3])
-    assert maxbias_bound(model, shares) == pytest.approx(2 * lipschitz * (shares / lambdas).sum())
+    lambdas, fractions = 1 / (2 * 0.1 * np.array([LEFT.sum(), RIGHT.sum()])), np.array([0.1, 0.3])
+    assert maxbias_bound(model, fractions) == pytest.approx(2 * lipschitz * (fractions / lambdas).sum())
     np.testing.assert_allclose(
-        maxbias_bound(model, shares, AT), 2 * lipschitz * model.region_weights(AT) @ (shares / lambdas)
+        maxbias_bound(model, fractions, AT), 2 * lipschitz * model.region_weights(AT) @ (fractions / lambdas)
     )
     if loss.name == "logistic":
         assert influence_bound(model) == pytest.approx(2 * (1 / lambdas).sum())
@@ -58,10 +58,10 @@ def test_no_contamination_moves_the_model_beyond_the_bound(loss, kernel, C, gamm
     clean, bad = (make_estimator(loss, kernel=kernel, C=C, gamma=gamma, regions=BOXES) for _ in range(2))
     points = np.vstack([AT, bad_X[replaced]])
     change = np.abs(compute_outputs(clean.fit(X, y), points) - compute_outputs(bad.fit(bad_X, bad_y), points))
-    shares = [replaced[LEFT].mean(), replaced[RIGHT].mean()]
-    bound = maxbias_bound(clean, shares, points)
+    fractions = [replaced[LEFT].mean(), replaced[RIGHT].mean()]
+    bound = maxbias_bound(clean, fractions, points)
     assert (change <= bound + 1e-3).all()
-    assert bound.max() <= maxbias_bound(clean, shares)
+    assert bound.max() <= maxbias_bound(clean, fractions)
 
 
 @pytest.mark.parametrize(("scaling", "scale"), [(None, 1), ("standard", 1), ("standard", 1000)])

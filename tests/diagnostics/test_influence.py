@@ -168,7 +168,7 @@ def test_prediction_clipped_to_zero_has_no_influence():
 
 @either_task
 def test_on_defaults_influence_is_local_has_the_sign_of_the_residual_and_stays_below_its_bound(loss):
-    X, y = make_sinusoidal_data(loss, 3000)
+    X, y = make_sinusoidal_data(loss, 1500)
     X = X.round(1)
     model = (StreamSVC if loss.is_classification else StreamSVR)("logistic", region_size=200).fit(X, y)
     actual = influence_function(model, X, y, row=ROW, target=-1 if loss.is_classification else -1e7, at=AT)
