@@ -11,10 +11,7 @@ if TYPE_CHECKING:
 
 FIGURE_SIZE = (6.0, 4.4)  # inches
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#777777"
-LITERAL_TEXT: dict[str, Any] = {
-    "parse_math": False,
-    "usetex": False,
-}  # disables mathtext and TeX for user-supplied strings
+LITERAL_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # for user-supplied strings
 
 
 def get_or_create_axes(ax: Axes | None) -> Axes:
