@@ -8,10 +8,10 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 from scipy.special import expit, xlogy
 
-KERNELS = ("rbf", "laplacian", "matern12", "matern32", "linear", "poly")
+KERNELS = ("rbf", "laplacian", "matern12", "matern32", "linear", "poly", "hyperbolic")
 
 
-def compute_kernel_matrix(name, gamma, A, B):
+def compute_kernel_matrix(name, gamma, A, B, *, smoothing=0.0, coef0=1.0, degree=3):
     A, B = np.asarray(A, np.float64), np.asarray(B, np.float64)
     scaled = gamma * cdist(A, B)
     return {
@@ -20,7 +20,8 @@ def compute_kernel_matrix(name, gamma, A, B):
         "matern12": lambda: np.exp(-scaled),
         "matern32": lambda: (1 + np.sqrt(3) * scaled) * np.exp(-np.sqrt(3) * scaled),
         "linear": lambda: A @ B.T,
-        "poly": lambda: (gamma * A @ B.T + 1) ** 3,
+        "poly": lambda: (gamma * A @ B.T + coef0) ** degree,
+        "hyperbolic": lambda: np.exp(smoothing - np.hypot(scaled, smoothing)),
     }[name]()
 
 

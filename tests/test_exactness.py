@@ -11,7 +11,7 @@ import pytest
 from reference import KERNELS, LOSSES, Loss, compute_kernel_matrix, make_sinusoidal_data, solve_reference
 from sklearn.exceptions import ConvergenceWarning
 
-from streamsvm import StreamSVC, StreamSVR
+from streamsvm import StreamSVC, StreamSVR, load
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
@@ -39,9 +39,9 @@ def compute_expected(loss, X, y, kernel="rbf", C=3.0, gamma=0.5):
     )
 
 
-def assert_agrees(actual, truth, unit=1.0):
-    assert truth.std() > 5 * AGREEMENT * unit, "the solution is trivial"
-    np.testing.assert_allclose(actual, truth, rtol=0, atol=AGREEMENT * unit)
+def assert_agrees(actual, expected, unit=1.0):
+    assert expected.std() > 5 * AGREEMENT * unit, "the solution is trivial"
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=AGREEMENT * unit)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -51,6 +51,15 @@ def test_every_loss_with_every_kernel(loss, kernel):
     model = make_exact_model(loss, kernel).fit(X, y)
     assert len(model.regions_) == 1
     assert_agrees(compute_outputs(model, NEW), compute_expected(loss, X, y, kernel))
+
+
+@pytest.mark.parametrize(("degree", "coef0"), [(1, 2.0), (2, 0.0), (4, 0.5)])
+@pytest.mark.parametrize("loss", [Loss("squared_error"), Loss("hinge", True)], ids=str)
+def test_degree_and_coef0_shape_the_polynomial_kernel(loss, degree, coef0, tmp_path):
+    X, y = make_sinusoidal_data(loss, N_ROWS)
+    gram, new_gram = (compute_kernel_matrix("poly", 0.3, A, X, coef0=coef0, degree=degree) for A in (X, NEW))
+    make_exact_model(loss, "poly", gamma=0.3, degree=degree, coef0=coef0).fit(X, y).save(tmp_path / "model.h5")
+    assert_agrees(compute_outputs(load(tmp_path / "model.h5"), NEW), new_gram @ solve_reference(loss, gram, y, 3.0))
 
 
 @pytest.mark.parametrize(("C", "gamma"), [(0.1, 0.3), (1.0, 5.0), (100.0, 0.02), (100.0, 0.5), (1000.0, 2.0)])
@@ -108,9 +117,9 @@ def test_targets_of_any_scale(loss, scale, shift):
 def test_outlier_influence_is_independent_of_its_magnitude(loss):
     X, y = make_sinusoidal_data(loss, N_ROWS)
     y[:2] = 100, -100  # the loss is linear beyond this, and the reference solver still converges
-    truth = compute_expected(loss, X, y)
+    expected = compute_expected(loss, X, y)
     y[:2] = 1e7, -1e7
-    assert_agrees(make_exact_model(loss).fit(X, y).predict(NEW), truth)
+    assert_agrees(make_exact_model(loss).fit(X, y).predict(NEW), expected)
 
 
 def test_outlier_under_the_squared_loss_leaves_far_points_exact():

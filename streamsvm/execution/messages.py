@@ -38,7 +38,7 @@ def _load_cached_value(file: PickleFile) -> Any:
 
 
 def resolve_shared_value(value: Any) -> Any:
-    """Return the value that was passed to `TaskRunner.share_value`. A worker reads its file once."""
+    """Return the value that was passed to `Backend.share_value`. A worker reads its file once."""
     return _load_cached_value(value) if isinstance(value, PickleFile) else value
 
 

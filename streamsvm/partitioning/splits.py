@@ -193,6 +193,9 @@ def find_split(
             sample = order if attempt else sample
             min_side_rows = _MIN_LEAF_FRACTION * max_rows * len(sample) / len(order)
             feature = _choose_feature(rows, responses, sample, min_side_rows, rule, buffers)
+    for row in order[: len(order) * (feature < 0)]:  # a mean of denormal differences is 0
+        for k in range(len(rule.steepness)):
+            feature = k if rows[row, k] != rows[order[0], k] else feature
     if feature < 0:
         return
     leaf_count = np.ceil(len(order) / max_rows / (1.0 if len(sample) == len(order) else _FILL_FRACTION))

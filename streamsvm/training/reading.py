@@ -142,7 +142,9 @@ def open_run(source: Source, schema: Schema, row_count: int, config: FitConfig, 
             directory = create_run_directory(work_dir, f"rows-{os.getuid()}")
         elif not plan.in_memory:
             directory = stack.enter_context(create_temp_directory(resolve_work_directory(None)))
-            require_space(directory, 4 * source.n_rows * schema.n_features)
+        if directory is not None:  # a resumed run has stored its rows already
+            stored_bytes = sum(path.stat().st_size for path in directory.iterdir())
+            require_space(directory, 4 * source.n_rows * schema.n_features - stored_bytes)
         backend = stack.enter_context(Backend(resources.executor, import_training_code))
         backend.probe_file_system(work_dir, source.paths)
         backend.set_process_count(plan.process_count)

@@ -1,17 +1,22 @@
-"""Boosted trees against an exhaustive split search and a plain traversal."""
+"""Boosted trees against an exhaustive search and a plain traversal, and the linear term against scikit-learn."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from sklearn.linear_model import LinearRegression, LogisticRegression
 
-from streamsvm.base_model.boosting import BoostingPlan, fit_boosted_trees
-from streamsvm.base_model.gradient_sampling import ADDED_VARIANCE, draw_rows, fill_derivatives, measure_rows
-from streamsvm.base_model.sampling import build_binned_sample
-from streamsvm.base_model.tree_growth import TreeInput, allocate_tree_buffers, assign_leaves, grow_boosted_tree
-from streamsvm.model.base_model import TREE_NODE, sum_base_models
-from streamsvm.svm.losses import LinkParameters, find_loss
+from streamsvm.base_model.boosting import fit_boosted_trees
+from streamsvm.base_model.gradient_sampling import draw_rows, fill_channels, measure_rows
+from streamsvm.base_model.linear import fit_linear_term
+from streamsvm.base_model.sampling import BinnedRows, fit_binning, join_binned_rows
+from streamsvm.base_model.tree_growth import TreeInput, allocate_tree_buffers, grow_boosted_tree
+from streamsvm.config import BaseModelConfig, BoostingConfig
+from streamsvm.model.base_model import TREE_NODE, make_tree_model, sum_base_models
+from streamsvm.svm.losses import find_loss
+from streamsvm.svm.task import Task
 
 BIN_COUNT, L2_PENALTY, MIN_HESSIAN = 12, 2.0, 6.0
-PARAMETERS = LinkParameters(np.array([0.5], np.float32), None, 1.0)
 
 
 def find_best_split(bins, derivatives, rows):
@@ -41,12 +46,13 @@ def test_tree_has_the_leaves_of_an_exhaustive_best_first_search(output_count):
         expected[best : best + 1] = splits[best][1]
 
     features, offsets = np.arange(4, dtype=np.uint64), np.arange(5, dtype=np.uint64) * BIN_COUNT
-    gain_noise, channels = np.zeros((2 * leaf_count, 4), np.float32), (0,) * (1 + output_count)
-    arrays = bins, bins.T.copy(), derivatives, channels, rows.copy(), features, offsets, gain_noise
-    tree = TreeInput(*arrays, 1.0, L2_PENALTY, MIN_HESSIAN, 0.0)
+    is_candidate, channels = np.ones((2 * leaf_count, 4), bool), (0,) * (1 + output_count)
+    arrays = bins, bins.T.copy(), derivatives, channels, rows.copy(), features, offsets, np.zeros(4, int), is_candidate
     buffers = allocate_tree_buffers(leaf_count, 4 * BIN_COUNT, len(channels), len(rows))
-    assert grow_boosted_tree(tree, buffers, np.zeros(2 * leaf_count - 1, TREE_NODE)) == leaf_count
-    assign_leaves(tree.bins_by_feature, buffers.splits, leaves := np.empty(400, np.uint8))
+    nodes = np.zeros(2 * leaf_count - 1, TREE_NODE)
+    assert grow_boosted_tree(TreeInput(*arrays, L2_PENALTY, MIN_HESSIAN), buffers, nodes) == leaf_count
+    tree = make_tree_model(nodes, np.zeros(1), np.arange(leaf_count, dtype=np.float32)[:, None])
+    leaves = np.array([traverse_trees(tree, point)[0] for point in bins])
     actual = [rows[leaves[rows] == leaf] for leaf in range(leaf_count)]
     assert sorted(map(sorted, actual)) == sorted(map(sorted, expected))
 
@@ -56,35 +62,45 @@ def test_drawn_rows_estimate_a_sum_of_derivatives_without_bias_and_with_the_stat
     probabilities = rng.beta(0.2, 0.2, (1, row_count)).astype(np.float32)
     gradients, hessians = (rng.random(row_count) < probabilities) - probabilities, probabilities * (1 - probabilities)
     sizes, indices, sums = np.empty((3, row_count), np.float32), np.empty(row_count, np.uint32), []
-    total_squares, _ = measure_rows(gradients, hessians, np.empty(1, np.float32), sizes)
+    total_squares, _ = measure_rows(gradients, hessians, np.zeros(row_count, np.uint8), np.empty(1, np.float32), sizes)
     for _ in range(400):
-        count, size = draw_rows(sizes, total_squares, rng.random(row_count, np.float32), indices)
+        count, size = draw_rows(sizes, 0.4 * total_squares, rng.random(row_count, np.float32), indices)
         derivatives = np.zeros((row_count, 2), np.float32)
-        fill_derivatives(gradients, sizes, size, np.eye(2, dtype=np.float32), (0, 0), indices[:count], derivatives)
+        fill_channels(gradients, sizes, size, np.eye(2, dtype=np.float32), (0, 0), indices[:count], derivatives)
         sums.append(derivatives.sum(axis=0))
     assert count < row_count / 3
     np.testing.assert_allclose(np.mean(sums, axis=0), [hessians.sum(), gradients.sum()], atol=1.5)
-    assert np.var(sums, axis=0)[1] == pytest.approx(ADDED_VARIANCE * np.square(gradients).sum(), rel=0.35)
+    assert np.var(sums, axis=0)[1] == pytest.approx(0.4 * np.square(gradients).sum(), rel=0.35)
 
 
-def make_binned_sample():
-    rng, edges = np.random.default_rng(0), np.linspace(-2, 2, 31, dtype=np.float32)
-    points = rng.normal(size=(2000, 3)).astype(np.float32)
-    points[:31, 0] = edges
-    truth = 2.0 * (points[:, 0] > 0) * (points[:, 1] > 0) + 5
-    y = (truth + rng.normal(0, 0.1, len(truth))).astype(np.float32)[:, None]
-    bins, folds = np.searchsorted(edges, points).astype(np.uint8), np.arange(len(y), dtype=np.float32) % 5
-    bin_edges = np.tile(np.append(edges, np.float32(np.inf)), (3, 1))
-    return points, truth, build_binned_sample(bins, bin_edges, y, np.ones(len(y)), folds)
+def make_task(class_count=0):
+    return Task(find_loss("squared_error", class_count > 0), class_count, (0.5,))
 
 
-def fit_trees(sample, max_rounds=40):
-    plan = BoostingPlan(8, 3, max_rounds, 0.2)
-    return fit_boosted_trees(sample, find_loss("squared_error", False), PARAMETERS, plan, 0, 0)
+def bin_rows(points, y):
+    binning, count = fit_binning(points), len(y)
+    folds, no_keys = (np.arange(count) % 5).astype(np.uint8), np.empty((0, count), np.float32)
+    rows = BinnedRows(
+        binning.assign_bins(points), y[None].astype(np.float32), np.ones(count, np.float32), folds, no_keys
+    )
+    return join_binned_rows([rows], binning, np.zeros(points.shape[1], np.int64))
+
+
+def make_step_data():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(2000, 3)).round(1).astype(np.float32)
+    expected = 2.0 * (points[:, 0] > 0) * (points[:, 1] > 0) + 5
+    return points, expected + rng.normal(0, 0.1, len(points)), expected
+
+
+def fit_trees(points, y, round_count=None):
+    sample, config = bin_rows(points, y), BoostingConfig(learning_rate=0.2, min_leaves=8, max_leaves=8)
+    scores, rng = np.zeros_like(sample.rows.y), np.random.default_rng(0)
+    return fit_boosted_trees(sample, make_task(), config, sample.rows.folds == 0, scores, rng, round_count)
 
 
 def traverse_trees(model, point):
-    total = point @ model.coefficients if len(model.coefficients) else 0.0
+    total = point.clip(*model.bounds.T) @ model.coefficients if len(model.coefficients) else 0.0
     for index in model.roots:
         while (node := model.nodes[index])["child"] != index:
             index = node["child"] + (point[node["feature"]] > node["threshold"])
@@ -93,31 +109,46 @@ def traverse_trees(model, point):
 
 
 def test_exported_trees_match_a_plain_traversal_and_the_true_function():
-    points, truth, sample = make_binned_sample()
-    model = fit_trees(sample)
+    points, y, expected = make_step_data()
+    model = fit_trees(points, y)
     model.validate_indices(3)
-    scores = model.compute_scores(points)
-    np.testing.assert_allclose(scores[:300], [traverse_trees(model, point) for point in points[:300]], rtol=1e-9)
-    assert np.abs(scores[:, 0] - truth).mean() < 0.03
-    assert abs(scores[15, 0] - 5) < 0.2  # x0 equals the threshold of the step, and so lies below it
+    assert np.abs(model.compute_scores(points)[0] - expected).mean() < 0.03
+    thresholds = model.nodes["threshold"][model.nodes["threshold"] < np.inf]
+    queries = np.vstack([points[:150], np.resize(thresholds, (150, 3))])  # a point on a threshold lies below it
+    expected = np.array([traverse_trees(model, point) for point in queries])
+    np.testing.assert_allclose(model.compute_scores(queries).T, expected, rtol=1e-9)
+    np.testing.assert_allclose(model.compute_scores(queries[-3:]).T, expected[-3:], rtol=1e-9)  # another code path
 
 
 def test_sum_of_models_has_the_weighted_sum_of_their_scores():
-    points, _, sample = make_binned_sample()
-    first, second = fit_trees(sample, 4), fit_trees(sample._replace(y=-sample.y), 8)
-    second = second._replace(coefficients=np.array([[1], [-2], [3]], np.float32))
-    scores = sum_base_models([first, second, first], [0.5, 2.0, 0.0], 1).compute_scores(points[:50])
+    points, y, _ = make_step_data()
+    first, second = fit_trees(points, y, 4), fit_trees(points, -y, 8)
+    second = replace(second, coefficients=np.float32([[1], [-2], [3]]), bounds=np.float32([[-1, 1]] * 3))
+    scores = sum_base_models([first, second, first], [0.5, 2.0, 0.0]).compute_scores(points[:50])
     expected = [0.5 * traverse_trees(first, point) + 2 * traverse_trees(second, point) for point in points[:50]]
-    np.testing.assert_allclose(scores, expected, atol=1e-5)
+    np.testing.assert_allclose(scores.T, expected, atol=1e-5)
 
 
 def test_held_out_targets_change_no_tree():
-    _, _, sample = make_binned_sample()
-    perturbed = sample._replace(y=sample.y + np.float32(0.05) * (sample.folds == 0)[:, None])
-    np.testing.assert_array_equal(fit_trees(sample, 4).values, fit_trees(perturbed, 4).values)
+    points, y, _ = make_step_data()
+    perturbed = y + 0.05 * (np.arange(len(y)) % 5 == 0)
+    np.testing.assert_array_equal(fit_trees(points, y, 4).values, fit_trees(points, perturbed, 4).values)
 
 
 def test_boosting_stops_early_on_noise():
-    points, _, sample = make_binned_sample()
-    noise = np.random.default_rng(1).normal(size=sample.y.shape).astype(np.float32)
-    assert fit_trees(sample._replace(y=noise), 300).compute_scores(points).std() < 0.1
+    points, noise = make_step_data()[0], np.random.default_rng(1).normal(size=(5, 2000))
+    assert np.mean([fit_trees(points, y).compute_scores(points).std() for y in noise]) < 0.1
+
+
+@pytest.mark.parametrize("class_count", [0, 2])
+def test_linear_term_matches_scikit_learn_without_the_held_out_fold(class_count):
+    rng = np.random.default_rng(0)
+    X = (rng.normal(size=(8000, 3)) * [1, 50, 0.1] + [0, 300, 0]).astype(np.float32)
+    y = (X - X.mean(axis=0)) @ [1, -0.01, 3] + 0.5 + rng.logistic(size=len(X))
+    y, is_training = y > 0 if class_count else y, np.arange(len(X)) % 5 != 2
+    sample = bin_rows(X, y * is_training)
+    model, _, _ = fit_linear_term(sample, make_task(class_count), sample.rows.folds == 2, BaseModelConfig(), 1e-9)
+    reference = LogisticRegression(alpha=0, solver="newton-cholesky") if class_count else LinearRegression()
+    reference.fit(X[is_training].astype(float), y[is_training])
+    expected = reference.decision_function(X) if class_count else reference.predict(X)
+    np.testing.assert_allclose(model.compute_scores(X)[0], expected, atol=0.03)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from streamsvm import StreamSVC, StreamSVR, diagnostics, load
+from streamsvm import StreamSVC, StreamSVR, diagnostics, load, load_predictor
 
 MEMBERS = {
     inspect.unwrap(member.fget if isinstance(member, property) else member)
@@ -16,6 +16,7 @@ PUBLIC_OBJECTS = [
     StreamSVC,
     StreamSVR,
     load,
+    load_predictor,
     diagnostics.influence_bound,
     diagnostics.influence_function,
     diagnostics.maxbias_bound,

@@ -8,10 +8,11 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import xarray as xr
 from sklearn import metrics
 from sklearn.exceptions import NotFittedError
 
-from streamsvm import StreamSVC, StreamSVR, __version__, load, open_source
+from streamsvm import StreamSVC, StreamSVR, __version__, load, load_predictor, open_source
 
 N_TRAIN = 6000
 
@@ -205,6 +206,7 @@ def test_predict_is_the_argmax(noisy_data, loss, n_classes):
     np.testing.assert_array_equal(predicted, scores > 0 if n_classes == 2 else scores.argmax(axis=1))
     np.testing.assert_array_equal(predicted, probabilities.argmax(axis=1))
     np.testing.assert_allclose(probabilities.sum(axis=1), 1)
+    np.testing.assert_allclose(np.exp(model.predict_log_proba(queries)), probabilities, atol=1e-12)
     assert np.mean(predicted[:1200] == y[800:2000]) > 0.9
 
 
@@ -233,13 +235,15 @@ def test_streamed_scores_match_scikit_learn(noisy_data, classifier, held_out):
     assert classifier.score(held_out) == pytest.approx(metrics.accuracy_score(y, scores > 0, sample_weight=weights))
     false, true, thresholds = classifier.roc_curve(held_out)
     assert metrics.auc(false, true) == pytest.approx(metrics.roc_auc_score(y, scores, sample_weight=weights), abs=1e-4)
-    their_false, their_true, theirs = metrics.roc_curve(y, scores, sample_weight=weights, drop_intermediate=False)
-    same = np.searchsorted(-theirs, -thresholds, "right") - 1
-    np.testing.assert_allclose([false, true], [their_false[same], their_true[same]], atol=1e-12)
+    expected_false, expected_true, expected_thresholds = metrics.roc_curve(
+        y, scores, sample_weight=weights, drop_intermediate=False
+    )
+    same = np.searchsorted(-expected_thresholds, -thresholds, "right") - 1
+    np.testing.assert_allclose([false, true], [expected_false[same], expected_true[same]], atol=1e-12)
     for rate in 0, 0.01, 0.2, 1:
         passed = scores >= classifier.threshold_for_fpr(rate, held_out)
         assert np.average(passed[y == 0], weights=weights[y == 0]) <= rate
-        best = their_true[their_false <= rate].max()
+        best = expected_true[expected_false <= rate].max()
         assert np.average(passed[y == 1], weights=weights[y == 1]) == pytest.approx(best, abs=0.005)
 
 
@@ -264,8 +268,8 @@ def test_saved_model_keeps_its_parameters(survey_data, parameters, tmp_path):
 
 
 def test_provenance(survey_data, regressor):
-    facts = regressor.provenance_
-    assert (facts["n_rows"], facts["target"], facts["version"]) == (N_TRAIN, "income", __version__)
+    provenance = regressor.provenance_
+    assert (provenance["n_rows"], provenance["target"], provenance["version"]) == (N_TRAIN, "income", __version__)
     X, y = survey_data[0][:50], survey_data[1][:50]
     hashes = [StreamSVR().fit(X, target).provenance_["data_hash"] for target in (y, y.copy(), y + (y.index == 7))]
     assert hashes[0] == hashes[1] != hashes[2]
@@ -286,6 +290,38 @@ def test_predict_to_writes_a_method_beside_kept_columns(survey_data, tmp_path):
         model.predict_to(X, tmp_path / "out.csv", method="fit")
 
 
+def test_log_probabilities_stay_finite_where_a_probability_underflows(noisy_data):
+    X, y, _ = noisy_data
+    model = StreamSVC("logistic", kernel="linear", C=1, scaling=None).fit(X[:200], y[:200])
+    (score,) = model.decision_function([[1e4, 0, 0]])
+    assert score > 1000 and model.predict_log_proba([[1e4, 0, 0]]).tolist() == [[-score, 0]]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "h5", "nc", "zarr"])
+def test_predict_to_writes_a_list_of_methods(survey_data, regressor, tmp_path, suffix):
+    X, methods = survey_data[0][:40], ["predict", "predict_std", "predict_interval", "predict_gradient"]
+    regressor.save(tmp_path / "model.h5")
+    load_predictor(tmp_path / "model.h5").predict_to(
+        X, path := tmp_path / f"out.{suffix}", methods, "age", coverage=0.8
+    )
+    results = [
+        *regressor.predict(X, return_std=True),
+        regressor.predict_interval(X, 0.8),
+        regressor.predict_gradient(X),
+    ]
+    if suffix in ("parquet", "csv"):
+        written = pd.read_parquet(path) if suffix == "parquet" else pd.read_csv(path)
+        vector_names = ["predict_interval_lower", "predict_interval_upper", *("predict_gradient_" + X.columns)]
+        assert list(written) == ["age", *methods[:2], *vector_names]
+        np.testing.assert_allclose(written, np.column_stack([X.age, *results]), atol=1e-12)
+    else:
+        with h5py.File(path) if suffix == "h5" else xr.open_dataset(path) as written:
+            np.testing.assert_equal([np.asarray(written[name]) for name in methods], results)
+    for invalid in [], ["predict", "predict"], ["predict", "predict_proba"]:
+        with pytest.raises(ValueError, match="method must be"):
+            regressor.predict_to(X, path, invalid)
+
+
 def test_file_is_scored_on_the_column_the_model_learned(noisy_data, tmp_path):
     frame, path = (
         pd.DataFrame(noisy_data[0][:300, :2], columns=["x", "y"]).eval("height = x * y"),
@@ -302,8 +338,8 @@ def test_threads_share_a_loaded_model(survey_data, regressor, tmp_path):
     regressor.save(tmp_path / "model.h5")
     model, X = load(tmp_path / "model.h5"), survey_data[0][:400]
     with ThreadPoolExecutor(8) as pool:
-        answers = list(pool.map(lambda row: model.predict([row])[0], X.to_numpy().tolist()))
-    np.testing.assert_array_equal(answers, regressor.predict(X))
+        results = list(pool.map(lambda row: model.predict([row])[0], X.to_numpy().tolist()))
+    np.testing.assert_array_equal(results, regressor.predict(X))
 
 
 def test_refitting_replaces_the_old_model(survey_data, noisy_data):
@@ -339,6 +375,15 @@ def test_unfitted_model_raises_not_fitted_error(kind, use):
         ("n_partitions", 0),
         ("categorical_features", ["absent"]),
         ("categorical_features", 3),
+        ("degree", 2.5),
+        ("coef0", -1),
+        ("monotonic_cst", [1, 0]),
+        ("monotonic_cst", [2, 0, 0]),
+        ("monotonic_cst", {"absent": 1}),
+        ("periodic_features", {0: 0}),
+        ("periodic_features", {3: 24}),
+        ("coordinates", (0,)),
+        ("coordinates", (0, 0)),
         ("tol", np.nan),
         ("memory_budget", "plenty"),
         ("n_jobs", 0),

@@ -13,8 +13,8 @@ def data():
     """A step, which suits trees, beside an oblique wave, which suits kernels."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(4000, 5))
-    truth = 2 * (X[:, 0] > 0) + np.sin(2 * X[:, 1] + X[:, 2]) + (X[:, 3] > 1) - (X[:, 4] > -1)
-    return X[:2500], truth[:2500] + rng.normal(0, 0.3, 2500), X[2500:], truth[2500:]
+    expected_values = 2 * (X[:, 0] > 0) + np.sin(2 * X[:, 1] + X[:, 2]) + (X[:, 3] > 1) - (X[:, 4] > -1)
+    return X[:2500], expected_values[:2500] + rng.normal(0, 0.3, 2500), X[2500:], expected_values[2500:]
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +32,12 @@ def test_base_model_is_optional_and_lowers_the_error(data, regressor):
     assert 0.9 < local.score(*data[2:]) < regressor.score(*data[2:])
 
 
-def test_base_model_is_dropped_where_it_adds_nothing(data):
-    X = data[0][:1200, :3]
+def test_base_model_costs_no_accuracy_where_it_adds_nothing(data):
+    X = data[0][:2000, :3]
     y = np.sin(X[:, 0] + X[:, 1]) * np.cos(X[:, 2] - X[:, 0])
-    assert not has_base_model(StreamSVR(effort="fast", n_jobs=1).fit(X, y))
+    models = (StreamSVR(base_model=choice, effort="fast").fit(X[:1200], y[:1200]) for choice in ("auto", None))
+    error, local_error = (np.abs(model.predict(X[1200:]) - y[1200:]).mean() for model in models)
+    assert error < 1.1 * local_error
 
 
 def test_more_effort_trains_on_more_overlap_rows_and_trees(data, regressor):
@@ -57,7 +59,7 @@ def test_choices_are_logged_at_level_info(data, caplog, capsys):
     with caplog.at_level(logging.INFO, "streamsvm"):
         StreamSVR(effort="fast", n_jobs=1, verbose=False).fit(*data[:2])
     assert {(record.name, record.levelno) for record in caplog.records} == {("streamsvm", logging.INFO)}
-    assert all(text in caplog.text for text in ("loss='squared_error'", "2500 distinct rows", "base model"))
+    assert all(text in caplog.text for text in ("kernel=", "2500 distinct rows", "base model"))
     assert capsys.readouterr() == ("", "")
 
 

@@ -70,3 +70,26 @@ def test_scale_gamma_has_the_meaning_of_scikit_learn():
     model = StreamSVR("squared_error", kernel="rbf", gamma="scale", C=1, scaling=None, tol=1e-6).fit(X, y)
     reference = KernelRidge(alpha=0.5, kernel="rbf", gamma=1 / (3 * X.var())).fit(X, y)
     np.testing.assert_allclose(model.predict(X), reference.predict(X), atol=1e-3)
+
+
+@pytest.mark.parametrize("level_count", [1, 2, 4, 30])
+def test_unseen_category_is_an_outlier(level_count):
+    rng = np.random.default_rng(level_count)
+    X = pd.DataFrame({"host": rng.integers(level_count, size=900).astype(str), "load": rng.gamma(5, size=900)})
+    model = StreamOneClassSVM().fit(X)
+    assert np.mean(model.predict(X) == -1) == pytest.approx(0.05, abs=0.01)
+    assert (model.predict(X[:100].assign(host="unseen")) == -1).all()
+
+
+@pytest.mark.parametrize(("constant", "changed"), [(0.0, 0.01), (1e-6, 2e-6), (230.0, 229.0)])
+def test_change_in_a_constant_column_is_an_outlier(constant, changed):
+    X = pd.DataFrame({"load": np.random.default_rng(0).normal(size=500), "voltage": constant})
+    model = StreamOneClassSVM().fit(X)
+    assert np.mean(model.predict(X) == -1) == pytest.approx(0.05, abs=0.01)
+    assert (model.predict(X.assign(voltage=changed)) == -1).all()
+
+
+def test_periodic_feature_wraps_around():
+    hours = np.random.default_rng(0).uniform(0, 3, (500, 1))
+    model = StreamOneClassSVM(periodic_features={0: 24}).fit(hours - 1.5)
+    assert model.predict([[23.5], [24.5], [12]]).tolist() == [1, 1, -1]

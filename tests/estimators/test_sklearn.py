@@ -11,7 +11,8 @@ from sklearn import config_context
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.inspection import partial_dependence, permutation_importance
-from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_validate
+from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_validate, learning_curve
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -66,11 +67,11 @@ def test_inspection(data):
 
 def test_weights_are_routed(data):
     X, y, _ = data
-    spoiled = np.arange(len(y)) % 4 == 0
+    is_corrupted = np.arange(len(y)) % 4 == 0
     with config_context(enable_metadata_routing=True):
         model = StreamSVR(loss="squared_error").set_fit_request(sample_weight=True)
         model.set_score_request(sample_weight=True)
-        actual = cross_validate(model, X, y + 100 * spoiled, cv=2, params={"sample_weight": 1.0 - spoiled})
+        actual = cross_validate(model, X, y + 100 * is_corrupted, cv=2, params={"sample_weight": 1.0 - is_corrupted})
     assert actual["test_score"].min() > 0.95
 
 
@@ -95,3 +96,14 @@ def test_loaded_model_round_trips_through_joblib_by_value(data, tmp_path, mmap_m
     copy = joblib.load(tmp_path / "model.joblib", mmap_mode=mmap_mode)
     np.testing.assert_array_equal(copy.predict_proba(X), model.predict_proba(X))
     np.testing.assert_array_equal(copy.apply(X), model.apply(X))
+
+
+def test_incremental_learning_curve_and_one_vs_rest_pass_classes(data, tmp_path):
+    X, y, labels = data
+    model = StreamSVC(effort="fast", work_dir=tmp_path)
+    _, _, scores = learning_curve(model, X, labels, train_sizes=[100, 200], cv=2, exploit_incremental_learning=True)
+    assert scores.min() > 0.85
+    codes, ensemble = np.digitize(y, [-1, 1]), OneVsRestClassifier(model)
+    for rows in slice(150), slice(150, 300):
+        ensemble.partial_fit(X[rows], codes[rows], classes=[0, 1, 2])
+    assert ensemble.score(X[300:], codes[300:]) > 0.85

@@ -5,6 +5,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from faults.harness import assert_single_commits, interrupt_after_stage, lower_thresholds
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
@@ -13,9 +14,6 @@ from sklearn.svm import LinearSVC
 
 from streamsvm import StreamOneClassSVM, StreamSVC, StreamSVR, diagnostics, load, load_predictor, open_source
 from streamsvm.cli import main
-from streamsvm.io import convert_to_source
-from streamsvm.preprocessing.projection_fitting import fit_projection
-from streamsvm.preprocessing.sparse_sample import profile_sparse_rows
 
 COLUMN_COUNT = 12_000
 OPTIONS = {"effort": "fast", "verbose": False}
@@ -76,14 +74,13 @@ def test_regressor_is_as_accurate_as_ridge_and_has_valid_intervals():
 
 
 @pytest.mark.parametrize("sample_values", [20_000, 1 << 21])
-def test_training_scores_do_not_reveal_the_targets_of_duplicate_rows(sample_values, monkeypatch):
-    monkeypatch.setattr("streamsvm.preprocessing.sparse_sample.MAX_SAMPLE_VALUES", sample_values)
+def test_training_scores_do_not_reveal_the_targets_of_a_group(sample_values, monkeypatch):
+    """Each row occurs twice, with a random label."""
+    monkeypatch.setattr("streamsvm.preprocessing.projection_fitting._MAX_SAMPLE_VALUES", sample_values)
     y = np.tile(np.random.default_rng(0).integers(2, size=1500), 2)
-    source = convert_to_source(sparse.vstack([X_TRAIN, X_TRAIN]), y, need_target=True)
-    projection = fit_projection(source, profile_sparse_rows(source, True, 0, False).sample, True, 0, False)
-    (chunk,) = source.iter_sparse_blocks(3000)
-    assert abs(np.corrcoef(projection.project_rows(chunk.features)[:, 0], y)[0, 1]) < 0.08
-    assert np.corrcoef(projection.projection.project_rows(chunk.features)[:, 0], y)[0, 1] > 0.15
+    model = StreamSVC(**OPTIONS).fit(sparse.vstack([X_TRAIN, X_TRAIN]), y, groups=np.arange(3000) % 1500)
+    assert model.validation_score_ == pytest.approx(np.log(2), abs=0.01)
+    assert np.abs(model.predict_proba(X_TEST) - 0.5).mean() < 0.05
 
 
 def test_projection_is_the_stated_product(classifier):
@@ -94,19 +91,19 @@ def test_projection_is_the_stated_product(classifier):
 
 @pytest.mark.parametrize(("y", "reference"), [(Y_TRAIN, LinearSVC(C=0.1)), (VALUES_TRAIN, RidgeCV(cv=3))])
 def test_scores_use_the_rows_outside_the_sample_whatever_the_chunking(y, reference, monkeypatch):
-    monkeypatch.setattr("streamsvm.preprocessing.sparse_sample.MAX_SAMPLE_VALUES", 12_000)
-    is_classification, results = y is Y_TRAIN, []
+    monkeypatch.setattr("streamsvm.preprocessing.projection_fitting._MAX_SAMPLE_VALUES", 12_000)
+    estimator_class, results = StreamSVC if y is Y_TRAIN else StreamSVR, []
     for batch_values in 3000, 1 << 20:
         monkeypatch.setattr("streamsvm.io.sparse.MAX_BATCH_VALUES", batch_values)
-        source = open_source(X_TRAIN, y=y)
-        sample, nonzero_count, data_hash = profile_sparse_rows(source, is_classification, 0, False)
-        assert 6000 < sample.X.nnz <= 12_000 < nonzero_count == X_TRAIN.nnz
-        projection = fit_projection(source, sample, is_classification, 0, False).projection
-        results.append((data_hash, projection.project_rows(X_TEST)[:, 0].tolist()))
+        with lower_thresholds(sample_rows=600, base_model_rows=800):
+            model = estimator_class(**OPTIONS).fit(open_source(X_TRAIN, y=y))
+        projection = model._fitted_predictor.model.schema.projection
+        scores = projection.project_rows(X_TEST)[:, 0]
+        results.append((model.provenance_["data_hash"], scores.tolist(), model.predict(X_TEST).tolist()))
     assert results[0] == results[1]
     reference.fit(X_TRAIN[:, projection.columns], y)
     expected = np.corrcoef(X_TEST[:, projection.columns] @ reference.coef_.ravel(), VALUES_TEST)[0, 1]
-    assert np.corrcoef(results[0][1], VALUES_TEST)[0, 1] > expected - 0.02
+    assert np.corrcoef(scores, VALUES_TEST)[0, 1] > expected - 0.02
 
 
 def test_files_give_the_model_of_the_array(classifier, tmp_path):
@@ -133,11 +130,13 @@ def test_saved_and_pickled_models_accept_sparse_and_dense_rows(classifier, tmp_p
             model.predict(X[:, :-1])
 
 
-def test_resumed_fit_reuses_the_projection(classifier, tmp_path, monkeypatch):
-    StreamSVC(work_dir=tmp_path, **OPTIONS).fit(X_TRAIN, Y_TRAIN)
-    monkeypatch.setattr("streamsvm.preprocessing.projection_fitting.fit_projection", lambda *_: pytest.fail("refitted"))
-    model = StreamSVC(work_dir=tmp_path, **OPTIONS).fit(X_TRAIN, Y_TRAIN)
-    assert_array_equal(model.decision_function(X_TEST), classifier.decision_function(X_TEST))
+def test_resumed_fit_reuses_the_projection(classifier, tmp_path):
+    model = StreamSVC(work_dir=tmp_path, **OPTIONS)
+    for stage in "projection", "metric":
+        with interrupt_after_stage(stage):
+            model.fit(X_TRAIN, Y_TRAIN)
+    assert_array_equal(model.fit(X_TRAIN, Y_TRAIN).decision_function(X_TEST), classifier.decision_function(X_TEST))
+    assert_single_commits(tmp_path)
 
 
 def test_command_line_fits_and_predicts(classifier, tmp_path):
@@ -156,8 +155,27 @@ def test_inspection_refers_to_columns_and_coordinates(classifier, tmp_path):
     assert "linear_score(0)" in classifier.describe_region(0)
     diagnostics.write_report(classifier, tmp_path / "report.html", X_TEST, Y_TEST)
     assert "12,000" in (tmp_path / "report.html").read_text()
-    with pytest.raises(ValueError, match="projects its 12,000 sparse columns"):
-        classifier.predict_contributions(X_TEST)
+
+
+def test_contributions_sum_to_the_score_and_follow_the_terms_of_a_linear_function(classifier, tmp_path):
+    classifier.save(tmp_path / "model.h5")
+    X = X_TEST[:60]
+    contributions = load_predictor(tmp_path / "model.h5").predict_contributions(X)
+    assert sparse.issparse(contributions) and contributions.shape == (60, COLUMN_COUNT + 1)
+    assert_allclose(contributions.sum(axis=1), classifier.decision_function(X), atol=1e-6)
+    rows, columns = X.nonzero()
+    terms = X[rows, columns] * np.random.default_rng(0).normal(size=1000)[(COLUMN_COUNT - 1 - columns) // 12]
+    assert np.corrcoef(contributions[rows, columns], terms)[0, 1] > 0.6
+    assert_allclose(classifier.predict_contributions(X[:1].toarray()).toarray(), contributions[:1].toarray())
+
+
+def test_multi_output_model_matches_ridge_and_has_intervals_and_contributions():
+    (y, y_test), X = (np.column_stack([v, 50 - 9 * v]) for v in (VALUES_TRAIN, VALUES_TEST)), X_TEST[:5]
+    model = StreamSVR(**OPTIONS).fit(X_TRAIN, y)
+    assert model.score(X_TEST, y_test) > RidgeCV(cv=3).fit(X_TRAIN, y).score(X_TEST, y_test) - 0.03
+    bounds = model.predict_interval(X_TEST, 0.8)
+    assert 0.78 < np.mean((bounds[..., 0] <= y_test) & (y_test <= bounds[..., 1])) < 0.93
+    assert_allclose([part.sum(axis=1) for part in model.predict_contributions(X)], model.predict(X).T, atol=1e-6)
 
 
 def test_infinity_is_located_and_nan_counts_as_zero(classifier):
@@ -190,9 +208,17 @@ def test_memory_for_a_million_columns_follows_the_nonzeros(classifier):
         tracemalloc.stop()
 
 
-def test_partial_fit_projects_the_new_rows(tmp_path):
+@pytest.mark.parametrize("row_count", [20, 300], ids=["regions only", "all stages"])
+def test_partial_fit_projects_the_new_rows(tmp_path, row_count):
     model = StreamSVC(work_dir=tmp_path, **OPTIONS).fit(X_TRAIN, Y_TRAIN)
-    expected = model.score(X_TEST, Y_TEST)
-    model.partial_fit(X_TEST[:100], Y_TEST[:100])
-    assert (model.provenance_["n_rows"], model.n_features_in_) == (1600, COLUMN_COUNT)
-    assert model.score(X_TEST, Y_TEST) > expected - 0.02
+    expected = model.score(X_TEST[300:], Y_TEST[300:])
+    model.partial_fit(X_TEST[:row_count], Y_TEST[:row_count]).partial_fit(X_TEST[-2:].toarray(), Y_TEST[-2:])
+    assert (model.provenance_["n_rows"], model.n_features_in_) == (1502 + row_count, COLUMN_COUNT)
+    assert model.score(X_TEST[300:], Y_TEST[300:]) > expected - 0.02
+
+
+def test_partial_fit_learns_a_column_that_had_no_values(tmp_path):
+    model, X = StreamSVR(work_dir=tmp_path, **OPTIONS).fit(X_TRAIN, VALUES_TRAIN), X_TEST.tolil()
+    X[:, 0] = 1
+    model.partial_fit(X[:60], VALUES_TEST[:60] + 20)
+    assert np.mean(model.predict(X[60:]) - model.predict(X_TEST[60:])) == pytest.approx(20, abs=4)

@@ -3,14 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+from faults.harness import lower_thresholds
 from scipy import sparse
 from sklearn import config_context, metrics
 from sklearn.model_selection import GroupKFold, cross_validate
 
 from streamsvm import StreamSVC, StreamSVR, load, open_source
-from streamsvm._utils.rows import FOLD, WEIGHT, deduplicate_and_shuffle_rows
 from streamsvm.cli import main
-from streamsvm.preprocessing.folds import fit_group_folds
 
 
 def make_clustered_rows(seed, group_count=100, group_size=12):
@@ -38,32 +37,17 @@ def test_groups_give_the_error_on_new_groups():
     assert np.mean((lower <= y_test) & (y_test <= upper)) > 0.8
 
 
-def test_few_groups_fill_every_fold_evenly():
-    hashes = np.repeat(np.random.default_rng(0).integers(2**64, size=10, dtype=np.uint64), 7)
-    folds = fit_group_folds(hashes).assign_folds(hashes)
-    assert np.bincount(folds).tolist() == [14] * 5
-    assert (np.ptp(folds.reshape(10, 7), axis=1) == 0).all()
-
-
 def test_two_groups_suffice():
     X, y = make_rows(0, 1200)
     assert StreamSVR().fit(X, y, groups=np.arange(1200) < 500).validation_score_ == pytest.approx(9, rel=0.2)
 
 
-def test_wide_sparse_rows_take_x_val_and_refuse_groups():
+def test_wide_sparse_rows_take_x_val():
     X = sparse.random_array((400, 600), density=0.02, format="csr", rng=0)
     y = X[:, :100].sum(axis=1)
     model = StreamSVR().fit(X[:300], y[:300], X_val=X[300:], y_val=y[300:])
     expected = metrics.mean_squared_error(y[300:], model.predict(X[300:]))
     assert model.validation_score_ == pytest.approx(expected, rel=1e-4)
-    for arguments in {"y": y, "groups": np.arange(400) // 10}, {"y": np.column_stack([y, y])}:
-        with pytest.raises(ValueError, match="neither groups nor several targets"):
-            StreamSVR().fit(X, **arguments)
-
-
-def test_duplicates_merge_only_within_a_fold():
-    rows = np.array([[1, 2, 1, fold] for fold in (0, 3, 0, 3, 3)], np.float32)
-    assert sorted(deduplicate_and_shuffle_rows(rows, 0)[:, [FOLD, WEIGHT]].tolist()) == [[0, 2], [3, 3]]
 
 
 def test_group_column_of_a_file_equals_the_array(tmp_path):
@@ -142,10 +126,11 @@ def test_x_val_decides_the_intervals_and_is_not_trained_on(tmp_path):
 def test_invalid_arguments_are_named():
     X, y = make_rows(0, 100)
     for keywords, message in [
-        ({"groups": np.zeros(100)}, "groups has one distinct value"),
+        ({"groups": np.zeros(100)}, "groups must have at least two"),
         ({"groups": np.arange(99)}, "inconsistent numbers of samples"),
         ({"groups": "site"}, "no column 'site'"),
         ({"y_val": y > 50}, "require X_val"),
+        ({"refit": True}, "refit=True.*X_val is None"),
         ({"X_val": X}, "y_val"),
         ({"X_val": X[:10], "y_val": np.arange(10) % 2}, "X_val has 10 rows"),
         ({"X_val": X[["a"]], "y_val": y > 50}, "X_val.*lacks features"),
@@ -153,3 +138,29 @@ def test_invalid_arguments_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             StreamSVC().fit(X, (y > 50).astype(int), **keywords)
+
+
+@pytest.mark.parametrize("estimator_class", [StreamSVR, StreamSVC])
+def test_refit_trains_on_x_val_and_keeps_its_held_out_score(estimator_class):
+    (X, y), (X_test, y_test) = make_rows(0, 1500), make_rows(1, 4000)
+    y, y_test = (values if estimator_class is StreamSVR else values > 50 for values in (y, y_test))
+    is_later, is_tested = X["a"] > 1, X_test["a"] > 1
+    is_held_out = is_later | (X.index < 400)
+    arguments = {"X": X[~is_held_out], "y": y[~is_held_out], "X_val": X[is_held_out], "y_val": y[is_held_out]}
+    plain, refitted = (estimator_class().fit(**arguments, refit=refit) for refit in (False, True))
+    assert (plain.provenance_["n_rows"], refitted.provenance_["n_rows"]) == (np.sum(~is_held_out), len(X))
+    assert refitted.validation_score_ == pytest.approx(plain.validation_score_, rel=0.2)
+    plain_error, error, expected_error = (
+        1 - model.score(X_test[is_tested], y_test[is_tested])
+        for model in (plain, refitted, estimator_class().fit(X, y))
+    )
+    assert error < 1.15 * expected_error < plain_error
+
+
+def test_sampled_base_model_is_validated_on_every_fold_of_the_groups():
+    (X, y, groups), (X_test, y_test, _) = make_clustered_rows(0, 500), make_clustered_rows(1, 2000, 2)
+    y, y_test = (values + 4 * (frame["x"].to_numpy() % 1 > 0.5) for frame, values in ((X, y), (X_test, y_test)))
+    with lower_thresholds():
+        model = StreamSVR().fit(X, y, groups=groups)
+    error = metrics.mean_squared_error(y_test, model.predict(X_test))
+    assert error < 2 and model.validation_score_ == pytest.approx(error, rel=0.25)  # the groups' variance is 1

@@ -12,12 +12,12 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
+from output_files import write_function_results
 
 from streamsvm import StreamSVC, StreamSVR, open_source
 from streamsvm.io import ModelInputs, convert_to_source
 from streamsvm.io.grids.hyperslabs import iter_hyperslabs
 from streamsvm.model.schema import Schema
-from streamsvm.serving.outputs import write_predictions
 
 
 @pytest.fixture
@@ -214,7 +214,7 @@ def test_coordinates_alone_are_a_grid_to_predict_on(name, grid, tmp_path, monkey
     coordinates = xr.Dataset(coords={key: grid[key] for key in ("lon", "time", "lat")})
     source = convert_to_source(coordinates, need_target=False, model=model)
     for _ in range(2):  # the second call replaces the output
-        write_predictions(source, tmp_path / name, lambda X: X[:, 1] + 10 * X[:, 2], fingerprint="", rows=50)
+        write_function_results(source, tmp_path / name, lambda X: X[:, 1] + 10 * X[:, 2], fingerprint="", rows=50)
     expected = (grid["lat"] + 10 * grid["lon"]).broadcast_like(grid["t2m"]).drop_attrs(deep=False)
     xr.testing.assert_identical(xr.load_dataset(tmp_path / name)["prediction"], expected.rename("prediction"))
     assert os.listdir(tmp_path) == [name]

@@ -9,9 +9,9 @@ import pandas as pd
 import psutil
 import pytest
 from numpy.testing import assert_array_equal
+from output_files import write_function_results
 
 from streamsvm.io import open_source
-from streamsvm.serving.outputs import write_predictions
 
 pytestmark = pytest.mark.filterwarnings("ignore:serializing objects with pickle", "ignore:object name is not")
 
@@ -294,7 +294,7 @@ def test_keep_copies_an_index_with_its_type(index, container, path, tmp_path):
     elif container != "frame":
         frame.to_hdf(path, key="df", format=container, index=False)
     source, output = open_source(frame if container == "frame" else path), tmp_path / "out.parquet"
-    write_predictions(source, output, lambda X: X[:, 0], keep="id", fingerprint="", rows=2)
+    write_function_results(source, output, lambda X: X[:, 0], keep="id", fingerprint="", rows=2)
     is_converted = isinstance(index, pd.PeriodIndex) and container in ("fixed", "table")
     expected = index.start_time if is_converted else index.get_level_values("id")
     assert list(map(str, pd.read_parquet(output)["id"])) == list(map(str, expected))

@@ -12,14 +12,13 @@ from streamsvm.model import contributions
 from streamsvm.model.links import Link
 
 
-def explain_function(function, probes, points):
+def explain_function(function, background, points):
     """Explain a known function in place of a fitted model."""
-    feature_count = probes.shape[1]
+    feature_count = background.shape[1]
     model = SimpleNamespace(
-        encoder=SimpleNamespace(columns={"source": np.arange(feature_count)}),
         schema=SimpleNamespace(n_features=feature_count),
         loss=SimpleNamespace(link=Link()),
-        probes=probes,
+        background=SimpleNamespace(get_rows=lambda: background),
     )
     predictor = SimpleNamespace(model=model, compute_scores=lambda X: function(X.astype(float))[:, None])
     return contributions.ContributionExplainer(predictor).compute_contributions(points)[:, 0]
@@ -27,22 +26,26 @@ def explain_function(function, probes, points):
 
 @pytest.mark.parametrize("feature_count", [1, 2, 15, 40])
 def test_additive_function_gives_its_centred_terms(feature_count):
-    probes, points = np.random.default_rng(0).exponential(size=(2, 256, feature_count)).astype(np.float32)
+    background, points = np.random.default_rng(0).exponential(size=(2, 256, feature_count)).astype(np.float32)
 
     def compute_terms(X):
         return np.sin(X.astype(float) * np.arange(1, feature_count + 1))
 
-    result = explain_function(lambda X: compute_terms(X).sum(axis=1), probes, points)
-    np.testing.assert_allclose(result[:, :-1], compute_terms(points) - compute_terms(probes).mean(axis=0), atol=1e-12)
-    np.testing.assert_allclose(result[:, -1], compute_terms(probes).sum(axis=1).mean())
+    result = explain_function(lambda X: compute_terms(X).sum(axis=1), background, points)
+    np.testing.assert_allclose(
+        result[:, :-1], compute_terms(points) - compute_terms(background).mean(axis=0), atol=1e-12
+    )
+    np.testing.assert_allclose(result[:, -1], compute_terms(background).sum(axis=1).mean())
 
 
 def test_interaction_is_close_to_its_shapley_values():
-    probes, points = np.random.default_rng(0).normal(1, 1, size=(2, 256, 15)).astype(np.float32)
-    result = explain_function(lambda X: X[:, 3] * X[:, 8], probes, points)
-    for own, other in (3, 8), (8, 3):
-        expected = 0.5 * ((points[:, own, None] - probes[:, own]) * (points[:, other, None] + probes[:, other]))
-        assert np.sqrt(np.mean(np.square(result[:, own] - expected.mean(axis=1)))) < 0.1
+    background, points = np.random.default_rng(0).normal(1, 1, size=(2, 256, 15)).astype(np.float32)
+    result = explain_function(lambda X: X[:, 3] * X[:, 8], background, points)
+    for feature, other in (3, 8), (8, 3):
+        expected = 0.5 * (
+            (points[:, feature, None] - background[:, feature]) * (points[:, other, None] + background[:, other])
+        )
+        assert np.sqrt(np.mean(np.square(result[:, feature] - expected.mean(axis=1)))) < 0.1
     assert not np.delete(result[:, :-1], [3, 8], axis=1).any()
 
 

@@ -29,18 +29,18 @@ def data():
 
 def evaluate_rule(X, rule):
     """Parse a rule's text and evaluate it on the rows of X."""
-    held = np.ones(len(X), bool)
+    is_satisfied = np.ones(len(X), bool)
     for condition in rule.split(" and "):
         if actual := re.fullmatch(r"(\w+) (not in|in) \{(.*)\}", condition):
             levels = ast.literal_eval(f"[{actual[3].replace('missing', repr('?'))}]")
-            held &= X[actual[1]].fillna("?").isin(levels) == (actual[2] == "in")
+            is_satisfied &= X[actual[1]].fillna("?").isin(levels) == (actual[2] == "in")
         elif actual := re.fullmatch(r"(\w+) is (not )?missing", condition):
-            held &= X[actual[1]].isna() != bool(actual[2])
+            is_satisfied &= X[actual[1]].isna() != bool(actual[2])
         elif actual := re.fullmatch(r"\((.*?([a-z]{2,}).*) or missing\)", condition):
-            held &= X.eval(actual[1]) | X[actual[2]].isna()
+            is_satisfied &= X.eval(actual[1]) | X[actual[2]].isna()
         else:
-            held &= X.eval(condition.replace("·", "*"))
-    return np.asarray(held)
+            is_satisfied &= X.eval(condition.replace("·", "*"))
+    return np.asarray(is_satisfied)
 
 
 @pytest.mark.parametrize(("scaling", "n_partitions"), [("standard", 1), ("standard", 2), ("learned", 1)])
@@ -66,8 +66,9 @@ def test_training_rows_are_routed_to_the_regions_that_own_them(data, n_partition
 def test_voronoi_rules(data, scaling):
     X, y = data[0][["count", "noise"]], data[1]
     model = StreamSVR(regions="voronoi", region_size=400, scaling=scaling, effort="fast").fit(X, y)
-    warped = model._fitted_predictor.model.encoder.encode(X.to_numpy())[0]
-    table = X.assign(warped_count=warped[:, 0], warped_noise=warped[:, 1])
+    encoder = model._fitted_predictor.model.encoder
+    names = "warped_" + X.columns[encoder.columns["source"]]
+    table = X.assign(**dict(zip(names, encoder.encode_rows(X.to_numpy()).T, strict=True)))
     assert len(model.regions_) > 5
     for region in range(len(model.regions_)):
         rule = re.sub(r"warp\((\w+)\)", r"warped_\1", model.describe_region(region))

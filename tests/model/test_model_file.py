@@ -8,13 +8,20 @@ import h5py
 import numpy as np
 import pytest
 import xxhash
-from faults.harness import bits, data, estimator, is_same, undisturbed
+from faults.harness import (
+    BASE_MODEL_ALONE,
+    get_prediction_bytes,
+    get_reference_model,
+    is_same,
+    make_data,
+    make_estimator,
+)
 
 from streamsvm import StreamSVC, StreamSVR, load
-from streamsvm.model import model_file, predictor, region_buffer
-from streamsvm.model.fitted_model import serialize_model
+from streamsvm.model import model_file, region_buffer, regions
 from streamsvm.model.model_file import FORMAT_VERSION, HEADER, write_header, write_model
 from streamsvm.model.region_buffer import RegionBuffer
+from streamsvm.model.serialization import serialize_model
 
 SAVED = Path(__file__).parent / "saved"
 RELEASED_FORMATS = [1, 2]
@@ -23,7 +30,7 @@ EXTREMES = [-(2**31), -2, -1, 0, 1, 2, 3, 64, 1000, 2**31 - 1]
 
 @pytest.fixture
 def path(tmp_path):
-    undisturbed().save(tmp_path / "model.h5")
+    get_reference_model().save(tmp_path / "model.h5")
     return tmp_path / "model.h5"
 
 
@@ -61,21 +68,23 @@ def test_models_of_every_released_format_keep_their_predictions(version):
 
 
 def test_bit_flips_and_truncations_are_all_detected(path):
-    whole, rng = path.read_bytes(), np.random.default_rng(0)
-    flips = [*range(HEADER.size + 16), *rng.integers(len(whole), size=300)]
-    damaged = [whole[:at] + bytes([whole[at] ^ 1 << rng.integers(8)]) + whole[at + 1 :] for at in flips]
-    for number, content in enumerate(damaged + [whole[:at] for at in (0, 20, *rng.integers(len(whole), size=60))]):
+    original, rng = path.read_bytes(), np.random.default_rng(0)
+    flips = [*range(HEADER.size + 16), *rng.integers(len(original), size=300)]
+    damaged = [original[:at] + bytes([original[at] ^ 1 << rng.integers(8)]) + original[at + 1 :] for at in flips]
+    for number, content in enumerate(
+        damaged + [original[:at] for at in (0, 20, *rng.integers(len(original), size=60))]
+    ):
         (copy := path.with_name(f"{number}.h5")).write_bytes(content)
         with pytest.raises(ValueError, match=r"damaged|format"):
-            bits(load(copy))
+            get_prediction_bytes(load(copy))
 
 
 def test_damaged_region_is_rejected_at_first_use_and_the_others_still_predict(path):
-    content, X = bytearray(path.read_bytes()), data()[0]
+    content, X = bytearray(path.read_bytes()), make_data()[0]
     content[HEADER.unpack_from(content)[3] + 100] ^= 1
     path.write_bytes(content)
-    model, apart = load(path), undisturbed().region_weights(X).toarray()[:, 0] == 0
-    assert np.array_equal(model.predict(X[apart]), undisturbed().predict(X[apart]))
+    model, apart = load(path), get_reference_model().region_weights(X).toarray()[:, 0] == 0
+    assert np.array_equal(model.predict(X[apart]), get_reference_model().predict(X[apart]))
     with pytest.raises(ValueError, match="Region 0"):
         model.predict(X)
 
@@ -89,7 +98,7 @@ def test_hand_edited_file_is_rejected(path):
 
 def test_newer_format_names_both_versions(tmp_path):
     with mock.patch.object(model_file, "FORMAT_VERSION", 7):
-        undisturbed().save(tmp_path / "model.h5")
+        get_reference_model().save(tmp_path / "model.h5")
     with pytest.raises(ValueError, match=rf"format 7, .* up to {FORMAT_VERSION}"):
         load(tmp_path / "model.h5")
 
@@ -148,17 +157,17 @@ def test_file_is_plain_hdf5(path):
 
 
 def test_saving_over_a_file_in_use_keeps_both_working(path):
-    serving, other = load(path), estimator(random_state=1).fit(*data())
+    serving, other = load(path), make_estimator(random_state=1).fit(*make_data())
     load(path).save(path)
     assert is_same(load(path))
     other.save(path)
-    assert is_same(serving) and bits(load(path)) == bits(other)
+    assert is_same(serving) and get_prediction_bytes(load(path)) == get_prediction_bytes(other)
     path.unlink()
     assert is_same(pickle.loads(pickle.dumps(serving)))
 
 
 def test_short_compiled_calls_and_released_pages_change_no_prediction(path, monkeypatch):
-    for module in (region_buffer, predictor):
+    for module in (region_buffer, regions):
         monkeypatch.setattr(module, "RESIDENT_BYTES", 1000)
     with mock.patch.object(RegionBuffer, "release", autospec=True, side_effect=RegionBuffer.release) as release:
         assert is_same(load(path))
@@ -177,7 +186,7 @@ def test_changing_the_file_does_not_change_a_small_model(path, operation):
 def test_changing_the_file_of_a_large_model_raises_only_for_unread_regions(
     path, monkeypatch, operation, has_temporary_directory
 ):
-    for module in (region_buffer, predictor):
+    for module in (region_buffer, regions):
         monkeypatch.setattr(module, "RESIDENT_BYTES", 1000)
     if not has_temporary_directory:
         monkeypatch.setattr("tempfile.tempdir", str(path.with_name("missing")))
@@ -185,6 +194,18 @@ def test_changing_the_file_of_a_large_model_raises_only_for_unread_regions(
     assert is_same(used_model)
     path.write_bytes(b"" if operation == "truncate" else b"\x7f" * path.stat().st_size)
     assert is_same(used_model) and is_same(copied_model)
-    for use_model in bits, pickle.dumps:
+    for use_model in get_prediction_bytes, pickle.dumps:
         with pytest.raises(ValueError, match="overwritten after loading"):
             use_model(unused_model)
+
+
+def test_model_without_support_vectors_holds_no_training_row_and_is_still_explained(tmp_path):
+    X, model = make_data(BASE_MODEL_ALONE)[0], get_reference_model(BASE_MODEL_ALONE)
+    model.save(tmp_path / "model.h5")
+    content = (tmp_path / "model.h5").read_bytes()
+    assert not any(row[:2].tobytes() in content for dtype in (np.float32, np.float64) for row in X.astype(dtype))
+    loaded = load(tmp_path / "model.h5")
+    assert not np.isin(loaded._fitted_predictor.model.background.get_rows(), X).all(axis=1).any()
+    np.testing.assert_allclose(loaded.feature_importances_, 1 / 3, atol=0.08)
+    terms = np.floor(X) % 2
+    assert np.abs(loaded.predict_contributions(X)[:, :-1] - (terms - terms.mean(axis=0))).mean() < 0.2

@@ -1,16 +1,17 @@
-"""Growing, routing, pruning and overlap, on degenerate feature distributions."""
+"""Growing, routing and overlap, on degenerate feature distributions."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streamsvm._utils.rows import EXTRA_COLUMNS, FOLD, N_FOLDS, TARGET, WEIGHT, deduplicate_and_shuffle_rows
-from streamsvm.model.tree import prune_forest
+from streamsvm._utils.rows import WEIGHT, deduplicate_and_shuffle_rows
 from streamsvm.model.tree_traversal import route_rows
-from streamsvm.partitioning.growing import SplitConfig, grow_tree
-from streamsvm.partitioning.overlap import Layout, RegionLocator, gather_region_rows
-from streamsvm.preprocessing.folds import RowGrouper, assign_folds
+from streamsvm.partitioning.growing import grow_tree
+from streamsvm.partitioning.overlap import RegionGatherer, RegionShape, build_leaf_layout
+from streamsvm.partitioning.splits import SplitRule
+
+TARGET = -3
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -29,14 +30,9 @@ def build_rows(X, y, weights=1.0):
     return np.column_stack([X, y, np.broadcast_to(weights, len(y)), 0 * y]).astype(np.float32)
 
 
-def build_split_config(rows, voronoi=False, is_classification=False, randomized=False):
-    steepness = np.ones(rows.shape[1] - EXTRA_COLUMNS)
-    return SplitConfig(
-        voronoi=voronoi,
-        is_classification=is_classification,
-        steepness=steepness,
-        randomized=randomized,
-    )
+def grow_on_rows(rows, max_rows, is_voronoi=False, seed=0):
+    rule = SplitRule(np.ones(rows[:, :TARGET].shape[1]), 5.0, is_voronoi, seed)
+    return grow_tree(rows, rows[:, TARGET:WEIGHT].copy(), max_rows, rule)
 
 
 @st.composite
@@ -52,7 +48,7 @@ def draw_partition(draw):
     return (
         rows,
         max_rows,
-        grow_tree(rows, max_rows, build_split_config(rows, voronoi, is_classification, randomized), rng),
+        grow_on_rows(rows, max_rows, voronoi, int(randomized)),
     )
 
 
@@ -62,18 +58,10 @@ def find_leaves(tree, rows):
     return leaves
 
 
-def compute_spans(grown):
-    return np.column_stack([np.cumsum(grown.counts) - grown.counts, np.cumsum(grown.counts)])
-
-
 def gather_all_regions(rows, max_rows, grown, overlap):
-    ordered, spans = rows[grown.order], compute_spans(grown)
-    centroids = np.array([ordered[start:stop, :-EXTRA_COLUMNS].mean(axis=0) for start, stop in spans])
-    locator = RegionLocator(Layout(grown.tree, spans, centroids), max_rows, overlap)
-    return [
-        gather_region_rows(locator.get_descriptor(region), lambda start, stop: ordered[start:stop])
-        for region in range(len(locator))
-    ]
+    ordered = rows[grown.order]
+    gatherer = RegionGatherer(build_leaf_layout(grown.tree, grown.spans, ordered), RegionShape(max_rows, overlap))
+    return [gatherer.gather_rows(region, ordered) for region in range(len(grown.spans))]
 
 
 @seeded
@@ -81,8 +69,8 @@ def gather_all_regions(rows, max_rows, grown, overlap):
 def test_only_a_single_point_exceeds_max_rows(partition):
     rows, max_rows, grown = partition
     assert sorted(grown.order) == list(range(len(rows)))
-    for start, stop in compute_spans(grown):
-        points = rows[grown.order[start:stop], :-EXTRA_COLUMNS]
+    for start, stop in grown.spans:
+        points = rows[grown.order[start:stop], :TARGET]
         assert len(points) > 0
         assert len(points) <= max_rows or (points == points[0]).all()
 
@@ -92,28 +80,8 @@ def test_only_a_single_point_exceeds_max_rows(partition):
 def test_each_row_is_routed_to_the_leaf_that_holds_it(partition):
     rows, _, grown = partition
     np.testing.assert_array_equal(
-        find_leaves(grown.tree, rows[grown.order]), np.repeat(range(len(grown.counts)), grown.counts)
+        find_leaves(grown.tree, rows[grown.order]), np.repeat(range(len(grown.spans)), np.diff(grown.spans)[:, 0])
     )
-
-
-@seeded
-@given(draw_partition())
-def test_pruning_merges_neighbouring_leaves_up_to_the_new_max_rows(partition):
-    rows, max_rows, grown = partition
-    coarse, first_leaves = prune_forest(grown.tree, compute_spans(grown), 4 * max_rows)
-    leaves = find_leaves(coarse, rows)
-    np.testing.assert_array_equal(
-        leaves, np.searchsorted(first_leaves, find_leaves(grown.tree, rows), side="right") - 1
-    )
-    merged = np.diff(first_leaves, append=len(grown.counts)) > 1
-    assert (np.bincount(leaves)[merged] <= 4 * max_rows).all()
-
-
-def test_pruning_to_all_rows_leaves_one_leaf():
-    rows = build_rows(*np.random.default_rng(0).normal(size=(2, 500)))
-    grown = grow_tree(rows, 20, build_split_config(rows), np.random.default_rng(0))
-    assert len(grown.counts) >= 25
-    assert len(prune_forest(grown.tree, compute_spans(grown), 500)[0].nodes) == 1
 
 
 @seeded
@@ -122,16 +90,16 @@ def test_a_region_has_owned_rows_first_and_respects_the_overlap_fraction(partiti
     rows, max_rows, grown = partition
     for region, (region_rows, n_owned, reach) in enumerate(gather_all_regions(rows, max_rows, grown, overlap)):
         owners = find_leaves(grown.tree, region_rows)
-        assert n_owned == grown.counts[region]
+        assert n_owned == np.diff(grown.spans[region])
         np.testing.assert_array_equal(owners == region, np.arange(len(region_rows)) < n_owned)
-        assert len(region_rows) - n_owned <= round(overlap * n_owned)
+        assert len(region_rows) - n_owned <= round(overlap * max(n_owned, max_rows / 4))
         assert (reach > 0) == (len(region_rows) > n_owned)
         assert len(np.unique(region_rows, axis=0)) == len(region_rows)
 
 
 def test_overlap_rows_are_the_nearest_and_lie_within_reach():
     rows = build_rows(*np.random.default_rng(0).normal(size=(2, 800)))
-    grown = grow_tree(rows, 100, build_split_config(rows), np.random.default_rng(0))
+    grown = grow_on_rows(rows, 100)
     boundaries = [-np.inf, *np.sort(np.delete(grown.tree.nodes["threshold"], grown.tree.leaves)), np.inf]
     for region, (region_rows, n_owned, reach) in enumerate(gather_all_regions(rows, 100, grown, 0.5)):
         distances = np.maximum(boundaries[region] - rows[:, 0], rows[:, 0] - boundaries[region + 1])
@@ -140,36 +108,30 @@ def test_overlap_rows_are_the_nearest_and_lie_within_reach():
         assert distances[nearest[-1]] < reach < 1.1 * distances[nearest[-1]]
 
 
+def test_cells_are_compact_in_the_metric():
+    X = np.random.default_rng(0).random((20_000, 2), np.float32)
+    grown = grow_tree(X, X[:, :0].copy(), 100, SplitRule(np.array([16.0, 1.0])))
+    widths = np.array([np.ptp(X[grown.order[start:stop]], axis=0) for start, stop in grown.spans])
+    assert 8 <= np.median(widths[:, 1] / widths[:, 0]) <= 32
+
+
 @seeded
-@given(draw_partition(), st.sampled_from([0.3, 3]))
-def test_distance_bounds_hold_and_change_no_region(partition, overlap):
+@given(draw_partition())
+def test_growing_from_a_template_only_divides_its_leaves(partition):
     rows, max_rows, grown = partition
-    ordered, spans = rows[grown.order], compute_spans(grown)
-    locator = RegionLocator(Layout(grown.tree, spans, ordered[spans[:, 0], :-EXTRA_COLUMNS].copy()), max_rows, overlap)
-    for region in range(min(len(locator), 20)):
-        descriptor = locator.get_descriptor(region)
-        unbounded = descriptor._replace(distance_bounds=0 * descriptor.distance_bounds)
-        actual, expected = (
-            gather_region_rows(case, lambda start, stop: ordered[start:stop]) for case in (descriptor, unbounded)
-        )
-        np.testing.assert_equal(tuple(actual), tuple(expected))
-
-
-def test_small_cells_still_split_on_an_irrelevant_feature_that_gained_in_an_ancestor():
-    X = np.random.default_rng(0).normal(size=(20_000, 2))
-    rows = build_rows(X, X[:, 1])
-    split_config = SplitConfig(False, False, np.array([1, 1e-6])).mark_relevant_features(rows)
-    features = grow_tree(rows, 500, split_config, np.random.default_rng(0)).tree.nodes["feature"]
-    assert split_config.is_relevant.tolist() == [True, False] and set(features) == {-1, 1}
+    rule = SplitRule(np.ones(rows[:, :TARGET].shape[1]), 5.0, len(grown.tree.directions) > 0)
+    finer = grow_tree(rows, np.zeros((len(rows), 1), np.float32), max(max_rows // 2, 1), rule, grown.tree, 0)
+    pairs = np.unique([find_leaves(finer.tree, rows), find_leaves(grown.tree, rows)], axis=1)
+    assert pairs.shape[1] == len(finer.spans) >= len(grown.spans)
 
 
 @seeded
 @given(draw_partition())
 def test_deduplicated_rows_are_distinct_keep_their_weight_and_ignore_order(partition):
     rng, rows = np.random.default_rng(0), np.tile(partition[0], (2, 1))
-    rows[:, WEIGHT] = rng.integers(0, 4, len(rows))
+    rows[:, WEIGHT] = rng.integers(1, 4, len(rows))
     totals = {}
-    for row in rows[rows[:, WEIGHT] > 0].tolist():
+    for row in rows.tolist():
         totals[tuple(row[:WEIGHT])] = totals.get(tuple(row[:WEIGHT]), 0) + row[WEIGHT]
     merged = deduplicate_and_shuffle_rows(rows + 0, seed=1)
     assert sorted((tuple(row[:WEIGHT]), row[WEIGHT]) for row in merged.tolist()) == sorted(totals.items())
@@ -181,27 +143,3 @@ def test_prefix_of_shuffled_rows_is_a_uniform_sample():
     assert np.bincount(deduplicate_and_shuffle_rows(rows, seed=0)[:1000, 0].astype(int) // 2000) == pytest.approx(
         [200] * 5, abs=45
     )
-
-
-def test_duplicates_share_a_fold_and_folds_are_even():
-    def compute_folds(X, seed):
-        return assign_folds(RowGrouper(np.zeros(3), np.zeros(3), seed).hash_groups(X))
-
-    X = np.random.default_rng(0).integers(0, 40, (5000, 3)).astype(np.float64)
-    np.testing.assert_array_equal(compute_folds(X, 3), compute_folds(X[::-1].astype(np.float32), 3)[::-1])
-    assert np.bincount(compute_folds(X, 3)) / 5000 == pytest.approx([1 / N_FOLDS] * N_FOLDS, abs=0.02)
-    assert np.mean(compute_folds(X, 3) != compute_folds(X, 4)) > 0.7
-
-
-def test_targets_of_the_first_fold_do_not_move_a_split():
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(3000, 3))
-    rows = build_rows(X, X[:, 0] + X[:, 1] + rng.normal(size=3000) > 0)
-    rows[:, FOLD] = np.arange(3000) % N_FOLDS
-    flipped = rows.copy()
-    flipped[::N_FOLDS, TARGET] = X[::N_FOLDS, 2] > 0
-    first, second = (
-        grow_tree(one, 400, build_split_config(rows, is_classification=True), rng) for one in (rows, flipped)
-    )
-    assert first.tree.nodes["feature"].tolist() == second.tree.nodes["feature"].tolist()
-    np.testing.assert_allclose(first.tree.nodes["threshold"], second.tree.nodes["threshold"], atol=0.05)

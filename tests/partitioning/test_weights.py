@@ -32,8 +32,8 @@ def fit_cached_model(regions, blend, overlap, n_partitions):
 def compute_distances_beyond_reach(model, points):
     """How far each point lies outside each region, one split at a time."""
     forest, points = (
-        model._fitted_predictor.model.forest,
-        model._fitted_predictor.model.encoder.encode(points)[0].astype(float),
+        model._fitted_predictor.model.regions.forest,
+        model._fitted_predictor.model.encoder.encode_rows(points, np.float64),
     )
     columns = []
     for leaf in forest.leaves:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from decimal import Decimal
+from pathlib import Path
 from unittest import mock
 
 import h5py
@@ -16,23 +17,24 @@ import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 from numpy.testing import assert_array_equal
+from output_files import write_function_results
 
 from streamsvm.io import convert_to_source, open_source
-from streamsvm.serving.outputs import write_predictions
 
 X = np.arange(100.0)[:, None]
 KILLED_RUN = """
 import os, sys, numpy as np
+sys.path.append(sys.argv[2])
 from streamsvm.io import convert_to_source
-from streamsvm.serving.outputs import write_predictions
+from output_files import write_function_results
 predict = lambda X: os.kill(os.getpid(), 9) if X[0, 0] == 60 else 2 * X[:, 0]
 source = convert_to_source(np.arange(100.0)[:, None], need_target=False)
-write_predictions(source, sys.argv[1], predict, fingerprint="model", rows=20)
+write_function_results(source, sys.argv[1], predict, fingerprint="model", rows=20)
 """
 
 
 def write_output(X, path, predict=lambda X: 2 * X[:, 0], fingerprint="model", rows=7, **options):
-    write_predictions(
+    write_function_results(
         convert_to_source(X, need_target=False), path, predict, fingerprint=fingerprint, rows=rows, **options
     )
 
@@ -42,9 +44,7 @@ def test_kept_columns_and_labels_survive(suffix, tmp_path):
     frame = pd.DataFrame({"id": pd.array([2**60 + 1, None, 3], "Int64"), "town": ['Łódź, "PL"', "b", None]})
     frame["day"] = pd.to_datetime(["2020-01-01", "2020-01-02", None])
     path = tmp_path / f"out.{suffix}"
-    write_output(
-        frame, path, lambda X: np.array(["nein", "sí"], object)[np.isnan(X[:, 0]) * 1], rows=2, keep=list(frame)
-    )
+    write_output(frame, path, lambda X: np.array(["nein", "sí"])[np.isnan(X[:, 0]) * 1], rows=2, keep=list(frame))
     written = open_source(path)
     ids, towns, labels = (
         column.tolist() for column in next(written.iter_kept_columns(["id", "town", "prediction"], 9))
@@ -78,7 +78,7 @@ def test_csv_text_is_never_a_formula(tmp_path):
 def test_a_killed_run_resumes_from_its_valid_blocks(changed_row, fingerprint, first_predicted, tmp_path):
     path, predicted, reported = tmp_path / "out.h5", [], []
     path.write_text("old")
-    assert subprocess.run([sys.executable, "-c", KILLED_RUN, path]).returncode == -9
+    assert subprocess.run([sys.executable, "-c", KILLED_RUN, path, Path(__file__).parents[1]]).returncode == -9
     assert path.read_text() == "old"
     changed = np.where(changed_row == X, -1, X)
     write_output(

@@ -1,59 +1,41 @@
-import itertools
-import threading
-from concurrent.futures import ThreadPoolExecutor
+"""One region's problem, with the base model's offsets in its objective."""
 
 import numpy as np
+import pytest
+from reference import Loss, compute_kernel_matrix, make_sinusoidal_data, solve_reference
 
-from streamsvm.svm import problem as problem_module
+from streamsvm import StreamSVR
+from streamsvm._utils.rows import RowLayout
+from streamsvm.config import SvmConfig
 from streamsvm.svm.gram import KernelCache
 from streamsvm.svm.losses import find_loss
-from streamsvm.svm.problem import Hyperparameters, Problem
-from streamsvm.svm.task import RowBatch, Task
+from streamsvm.svm.problem import Hyperparameters, RegionSolver
+from streamsvm.svm.task import Task
 
 
-def test_threads_that_project_at_once_keep_their_warm_starts(monkeypatch):
-    X = np.random.default_rng(0).random((300, 3), np.float32)
-    sample = RowBatch(X, np.sin(6 * X[:, 0]) + X[:, 1], np.ones(300), np.arange(300) % 5, 300)
-    task = Task(find_loss("pinball", False), 0, (0.5,), None, (), (), (), False, "validation", 1e-3, 1.0, np.ones(3))
-
-    def fit_folds(problem, cost, starts, map_function):
-        def fit_fold(fold, start):
-            return problem.fit(Hyperparameters("matern12", 0.25, cost), KernelCache(1 << 20), fold=fold, start=start)
-
-        return list(map_function(fit_fold, range(2), starts))
-
-    def search_costs(map_function):
-        problem = Problem(sample, task)
-        return [fit.alpha for fit in fit_folds(problem, 16, fit_folds(problem, 4, [None] * 2, map_function), map)]
-
-    expected, project_region = search_costs(map), problem_module.project_region
-    barrier, first_fit_done, arrivals = threading.Barrier(2, timeout=60), threading.Event(), itertools.count()
-
-    def project_in_both_threads(*arguments):
-        barrier.wait()
-        if next(arrivals):
-            assert first_fit_done.wait(60)
-        return project_region(*arguments)
-
-    def map_in_threads(function, *iterables):
-        futures = [executor.submit(function, *arguments) for arguments in zip(*iterables, strict=True)]
-        for future in futures:
-            future.add_done_callback(lambda _: first_fit_done.set())
-        return [future.result() for future in futures]
-
-    monkeypatch.setattr(problem_module, "project_region", project_in_both_threads)
-    with ThreadPoolExecutor(2) as executor:
-        assert np.array_equal(search_costs(map_in_threads), expected)
+@pytest.mark.parametrize("loss", [Loss("squared_error"), Loss("pinball", level=0.3), Loss("logistic")], ids=str)
+def test_region_with_offsets_is_the_svm_of_its_scaled_residuals(loss):
+    X, y = make_sinusoidal_data(loss, 100)
+    offsets, weights = 3 + X[:, 1], np.random.default_rng(0).uniform(0.5, 2, 100)
+    rows = np.column_stack([X, y, offsets, weights, np.zeros(100)]).astype(np.float32)
+    task, config = Task(find_loss(loss.name, False), 0, (loss.level,)), SvmConfig(c_values=(3.0,), tol=1e-5)
+    solver = RegionSolver(task, config, RowLayout(3, 1, 1), np.empty((0, 0), np.float32), 1.0)
+    fit = solver.fit_region(rows, Hyperparameters("rbf", 0.5, 3.0, offset_fraction=0.7), KernelCache(1 << 20))
+    expansion, gram = fit.expansion, compute_kernel_matrix("rbf", 0.5, X, X)
+    kernel = compute_kernel_matrix("rbf", 1, (X - expansion.centre) * expansion.scales, expansion.points.T)
+    residuals = (y - 0.7 * offsets - expansion.intercepts) / fit.target_scale
+    expected = fit.target_scale * gram @ solve_reference(loss, gram, residuals, 3.0 * weights)
+    assert expected.std() > 0.3
+    np.testing.assert_allclose(kernel @ expansion.coefficients[0], expected, atol=0.01)
 
 
-def test_heavy_rows_that_nearly_coincide_do_not_make_the_solver_diverge():
+@pytest.mark.parametrize("loss", ["squared_error", "expectile"])
+def test_heavy_rows_that_nearly_coincide_do_not_make_the_solver_diverge(loss):
     """Their ridges are below the rounding error of the Gram matrix. The exact fit interpolates them."""
     rng = np.random.default_rng(0)
     X, weights = rng.random((200, 2), np.float32), np.ones(200)
     X[:6], weights[:6] = 0.5 + 1e-3 * X[:6], 1e7
     y = np.sin(3 * X[:, 0]) + X[:, 1] + 0.05 * rng.normal(size=200) * (weights == 1)
-    task = Task(find_loss("squared_error", False), 0, (0.5,), None, (), (), (), False, "validation", 1e-3, 1.0)
-    problem = Problem(RowBatch(X, y, weights, np.arange(200) % 5, 200), task)
-    fit = problem.fit(Hyperparameters("rbf", 0.5, 256.0), KernelCache(1 << 20), fold=None)
-    assert fit.gap <= 1e-3
-    np.testing.assert_allclose(fit.scores[0, :6] * problem.scale, y[:6], atol=1e-3)
+    model = StreamSVR(loss, kernel="rbf", gamma=0.5, C=256, scaling="standard").fit(X, y, weights)
+    assert model.regions_["gap"].max() <= 1e-3
+    np.testing.assert_allclose(model.predict(X[:6]), y[:6], atol=1e-3)

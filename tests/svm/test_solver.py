@@ -3,23 +3,22 @@ import pytest
 import reference
 from reference import LOSSES, compute_kernel_matrix, compute_relative_gap, make_sinusoidal_data
 
-from streamsvm.model.kernels import RBF
-from streamsvm.svm.gram import KernelCache, multiply_gram
+from streamsvm.model.kernels import RBF, Kernel
+from streamsvm.svm.gram import KernelCache
 from streamsvm.svm.losses import find_loss
 from streamsvm.svm.losses.base import Objective
-from streamsvm.svm.solver import UNBOUNDED, Solution, StoppingCriteria
+from streamsvm.svm.solver import UNBOUNDED, StoppingCriteria
 
 N_ROWS = 192
 EXACT = StoppingCriteria(1e-4, 1e-3, 10**6, True)
 every_loss = pytest.mark.parametrize("loss", LOSSES, ids=str)
 
 
-def solve_problem(loss, X, y, cost, stop, cache_bytes=1 << 20, alpha=None):
+def solve_problem(loss, X, y, cost, stop, cache_bytes=1 << 20):
     library_loss = find_loss(loss.name, loss.is_classification)
     dual, cost = library_loss.build_dual_parameters(y, loss.level, loss.epsilon), np.full(len(y), cost)
-    gram = KernelCache(cache_bytes).get_gram(RBF, np.ascontiguousarray(X.T, np.float32))
-    start = None if alpha is None else Solution(alpha, multiply_gram(gram, alpha), 1.0, 0)
-    return library_loss.minimize_objective(gram, Objective(dual, y, 0 * y, cost, 10.0), stop, start)
+    gram = KernelCache(cache_bytes).create_gram(Kernel(RBF), X.astype(np.float32))
+    return library_loss.minimize_objective(gram, Objective(dual, y, 0 * y, cost, 10.0), stop)
 
 
 @every_loss
@@ -35,8 +34,8 @@ def test_reported_gap_is_the_true_one(loss, tol):
 @every_loss
 def test_cache_size_does_not_change_the_result(loss):
     X, y = make_sinusoidal_data(loss, N_ROWS)
-    whole, *overrides = (solve_problem(loss, X, y, 5.0, EXACT, 4 * N_ROWS * rows) for rows in (N_ROWS, 50, 0))
-    for other in overrides:
+    whole, *others = (solve_problem(loss, X, y, 5.0, EXACT, 4 * N_ROWS * rows) for rows in (N_ROWS, 50, 0))
+    for other in others:
         np.testing.assert_array_equal(other.alpha, whole.alpha)
         np.testing.assert_array_equal(other.fitted, whole.fitted)
 
@@ -47,17 +46,8 @@ def test_rows_of_no_cost_are_predicted_and_not_fitted(loss):
     K, used = compute_kernel_matrix("rbf", 1, X, X), np.arange(128) % 3 > 0
     solution = solve_problem(loss, X, y, 2.0 * used, EXACT)
     assert not solution.alpha[~used].any()
-    truth = K[:, used] @ reference.solve_reference(loss, K[used][:, used], y[used], 2.0)
-    np.testing.assert_allclose(solution.fitted, truth, atol=0.01)
-
-
-@every_loss
-def test_warm_start_reaches_the_same_function_in_fewer_rounds(loss):
-    X, y = make_sinusoidal_data(loss, N_ROWS)
-    rough = solve_problem(loss, X, y, 5.0, StoppingCriteria(0.01, UNBOUNDED, 10**6, False))
-    cold, warm = solve_problem(loss, X, y, 5.0, EXACT), solve_problem(loss, X, y, 5.0, EXACT, alpha=rough.alpha)
-    np.testing.assert_allclose(warm.fitted, cold.fitted, atol=0.01)
-    assert warm.rounds < cold.rounds
+    expected = K[:, used] @ reference.solve_reference(loss, K[used][:, used], y[used], 2.0)
+    np.testing.assert_allclose(solution.fitted, expected, atol=0.01)
 
 
 @every_loss
@@ -81,9 +71,10 @@ def test_best_constant_minimises_the_loss(loss):
 
 
 @pytest.mark.parametrize("loss", [loss for loss in LOSSES if loss.name in ("pinball", "huber")], ids=str)
-def test_small_cost_takes_fewer_rounds_than_coordinate_descent_from_zero_and_reports_its_true_gap(loss):
+def test_small_cost_takes_fewer_rounds_than_coordinate_descent_from_zero_and_reports_its_true_gap(loss, monkeypatch):
     X, y = make_sinusoidal_data(loss, N_ROWS)
     stop = StoppingCriteria(1e-4, UNBOUNDED, 10**6, True)
-    default, from_zero = (solve_problem(loss, X, y, 0.02, stop, alpha=alpha) for alpha in (None, np.zeros(N_ROWS)))
-    assert default.rounds < from_zero.rounds
+    default = solve_problem(loss, X, y, 0.02, stop)
+    monkeypatch.setattr("streamsvm.svm.solver._choose_start", lambda *_: np.zeros((2, N_ROWS)))
+    assert default.rounds < solve_problem(loss, X, y, 0.02, stop).rounds
     assert compute_relative_gap(loss, compute_kernel_matrix("rbf", 1, X, X), y, 0.02, default.alpha) <= 1e-4

@@ -31,7 +31,7 @@ class DevianceLoss(Loss):
 
     def check_target_range(self, low: float, high: float) -> None:
         if low < 0 or (low == 0 and self.power == 2):
-            advice = ' For a target with zeros, use loss="tweedie" with a power below 2.' * (low == 0)
+            advice = ' For a target with zeros, use loss="tweedie" with a power below 2.' * bool(low == 0)
             expected = "above 0" if self.power == 2 else "of 0 or more"
             raise ValueError(f'loss="{self.name}" requires targets {expected}; the smallest is {low:g}.{advice}')
         if high == 0:

@@ -8,7 +8,7 @@ import pytest
 from sklearn import metrics
 from sklearn.kernel_ridge import KernelRidge
 
-from streamsvm import StreamSVR, diagnostics, load, load_predictor
+from streamsvm import StreamSVR, load, load_predictor
 from streamsvm.cli import main
 
 NAMES = ["wave", "opposite", "cost", "slope", "constant"]
@@ -82,7 +82,7 @@ def test_a_point_with_more_rows_than_a_bucket_predicts_the_means(monkeypatch):
     np.testing.assert_allclose(model.predict([[1.0]])[0], y.mean(axis=0), atol=1e-4)
 
 
-def test_unsupported_uses_are_refused(fitted, tmp_path):
+def test_unsupported_uses_are_refused(fitted):
     model, X, y = fitted
     for call, message in [
         (lambda: StreamSVR("pinball", quantile=[0.1, 0.9]).fit(X, y), "Several targets require"),
@@ -91,8 +91,6 @@ def test_unsupported_uses_are_refused(fitted, tmp_path):
         (lambda: StreamSVR().fit(X, ["a", "a"]), "more than once"),
         (lambda: StreamSVR().fit(X, y[1:]), "inconsistent numbers of samples"),
         (lambda: model.score(X, y[NAMES[:2]]), "y has 2 columns, and the model has 5 targets"),
-        (lambda: model.predict_interval(X), "requires a model of one target"),
-        (lambda: diagnostics.write_report(model, tmp_path / "report.html"), "requires a model of one target"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -103,3 +101,17 @@ def test_partial_fit_learns_new_rows_and_removes_a_violated_floor(tmp_path):
     y = np.column_stack([np.sin(X), np.square(X)])
     model = StreamSVR(work_dir=tmp_path).fit(X[:200], y[:200]).partial_fit(X[200:], y[200:])
     np.testing.assert_allclose(model.predict([[4.0]]), [[np.sin(4), 16]], atol=0.05)
+
+
+def test_each_target_has_its_own_interval_and_standard_deviation(tmp_path):
+    rng = np.random.default_rng(0)
+    X, deviations = rng.uniform(-2, 2, (5000, 2)), np.array([0.1, 300])
+    y = np.column_stack([np.sin(2 * X[:, 0]), 1e3 * X[:, 1]]) + deviations * rng.normal(size=(5000, 2))
+    StreamSVR().fit(X[:1500], y[:1500]).save(tmp_path / "model.h5")
+    model, X, y = load_predictor(tmp_path / "model.h5"), X[1500:], y[1500:]
+    bounds, (predictions, stds) = model.predict_interval(X), model.predict(X, return_std=True)
+    np.testing.assert_allclose(np.mean((bounds[..., 0] <= y) & (y <= bounds[..., 1]), axis=0), 0.9, atol=0.03)
+    np.testing.assert_allclose(np.median(stds, axis=0), deviations, rtol=0.15)
+    np.testing.assert_array_equal(predictions, model.predict(X))
+    model.predict_to(X[:9], tmp_path / "out.parquet", "predict_interval")
+    np.testing.assert_array_equal(pd.read_parquet(tmp_path / "out.parquet"), bounds[:9].reshape(9, 4))

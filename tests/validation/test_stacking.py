@@ -5,18 +5,21 @@ import pytest
 from scipy.special import softmax
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
-from streamsvm.svm.losses import LinkParameters, find_loss
-from streamsvm.tuning.stacking import Stack, Stacker
+from streamsvm.config import CombinationConfig
+from streamsvm.svm.losses import find_loss
+from streamsvm.svm.task import Task
+from streamsvm.validation.stacking import Stack, Stacker
 
 ROW_COUNT = 25_000  # enough that the prior on a classifier's weights is negligible
 
 
 def fit_stack(inputs, y, loss, row_weights=None, level=0.5):
-    row_weights = np.ones(len(y)) if row_weights is None else row_weights
-    stacker = Stacker(inputs, y.astype(float), row_weights, loss, LinkParameters(np.array([level]), None, 1.0))
-    start = Stack(np.eye(len(inputs))[0], np.zeros(inputs.shape[2]))
-    stack = stacker.fit_stack([start], np.ones(len(inputs), bool), None)
-    return stack, stacker.compute_scores(stack)
+    """`inputs` is (predictors, rows, outputs). Return the stack, and its scores of shape (rows, outputs)."""
+    row_weights, y = np.ones(len(y)) if row_weights is None else row_weights, y.reshape(1, -1).astype(float)
+    task = Task(loss, (int(y.max()) + 1) * loss.is_classification, (level,))
+    stacker = Stacker(task, CombinationConfig(), inputs.transpose(0, 2, 1), y, row_weights)
+    stack = stacker.fit_stack([Stack(np.eye(len(inputs))[0], np.zeros(inputs.shape[2]))])
+    return stack, stacker.compute_scores(stack).T
 
 
 @pytest.mark.parametrize("is_classification", [False, True])
@@ -36,7 +39,7 @@ def test_class_probabilities_sum_to_the_class_counts():
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(1, ROW_COUNT, 3))
     y = rng.multinomial(1, softmax(2 * inputs[0] + [3, 0, -3], axis=1))
-    stack, scores = fit_stack(inputs, y, find_loss("hinge", True))
+    stack, scores = fit_stack(inputs, y.argmax(axis=1), find_loss("hinge", True))
     np.testing.assert_allclose(softmax(scores, axis=1).sum(axis=0), y.sum(axis=0), rtol=0.03)
     assert stack.weights[0] == pytest.approx(2, abs=0.15)
 
@@ -58,14 +61,3 @@ def test_a_predictor_that_varies_by_rounding_errors_alone_gets_no_large_weight()
     signal, noise = rng.normal(size=(2, 1000, 1))
     stack, _ = fit_stack(np.array([signal, 1 + 1e-12 * noise]), signal + noise, find_loss("squared_error", False))
     assert stack.weights.max() < 1.2
-
-
-def test_credit_for_averaging_moves_the_weights_to_the_optimum_of_the_averaged_predictor():
-    """The two predictors' errors have the variances 1 and 1.2, of which averaging will remove 0.5."""
-    rng, loss = np.random.default_rng(0), find_loss("squared_error", False)
-    inputs, y = rng.normal(size=(2, ROW_COUNT, 1)) * np.sqrt([[[1]], [[1.2]]]), rng.normal(0, 2, (ROW_COUNT, 1))
-    stacker = Stacker(inputs, y, np.ones(ROW_COUNT), loss, LinkParameters(np.array([0.5]), None, 1.0))
-    start, end = Stack(np.array([1.2, 1]) / 2.2, np.zeros(1)), Stack(np.array([0.0, 1.0]), np.zeros(1))
-    stack, remaining = stacker.credit_averaging(start, end, 0.5 / 4)  # this loss is a quarter of the squared error
-    assert stack.weights[0] == pytest.approx(0.7 / 1.7, abs=0.06)
-    assert remaining == pytest.approx((0.7**2 / 1.7) / (1.2**2 / 2.2), abs=0.06)
