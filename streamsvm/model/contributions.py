@@ -5,8 +5,11 @@ feature that was replaced. Each order is also walked in reverse, which splits ev
 Subtracting each feature's mean over the background rows removes the baselines from an additive function's result.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
+from streamsvm.model.encoder import CATEGORY, Encoder
 from streamsvm.model.fitted_model import Model
 from streamsvm.model.predictor import Predictor
 
@@ -21,13 +24,15 @@ class ContributionExplainer:
     """Thread-safe and deterministic. A row's result does not depend on the other rows of its batch."""
 
     def __init__(self, predictor: Predictor) -> None:
+        if (points := predictor.model.format2_points) is not None:
+            predictor = Predictor(_add_background_levels(predictor.model, points))
         self._predictor, model = predictor, predictor.model
         feature_count, rng, rows = model.schema.n_features, np.random.default_rng(0), model.background.get_rows()
         baseline_count = _TARGET_EVALUATIONS_PER_ROW // max(2 * (feature_count - 1), 1)
         baseline_count = min(max(baseline_count, _MIN_BASELINE_COUNT), _MAX_BASELINE_COUNT)
         ranks = np.array([rng.permutation(feature_count) for _ in range(baseline_count)])
         self._feature_ranks = np.vstack([ranks, feature_count - 1 - ranks])  # (paths, features)
-        self._baselines = np.tile(_build_baselines(rows, baseline_count), (2, 1))
+        self._baselines = np.tile(_build_baselines(rows, model.base_encoder, baseline_count), (2, 1))
         self._baseline_scores = self._compute_scores(self._baselines)
         rows = rows[: max(_MIN_CENTRING_ROWS, _MAX_CENTRING_EVALUATIONS // self._feature_ranks.size)]
         self._means = self._compute_uncentred_contributions(rows).mean(axis=0)
@@ -72,11 +77,30 @@ class ContributionExplainer:
         return scores
 
 
-def _build_baselines(rows: np.ndarray, baseline_count: int) -> np.ndarray:
-    """Give each feature its evenly spaced quantiles, ranked as in the first rows to preserve correlations."""
+def _add_background_levels(model: Model, points: np.ndarray) -> Model:
+    """The background rows of a migrated model have out-of-fold effects, so each gets a level of its own."""
+    columns, table, rows = model.encoder.columns.copy(), model.encoder.table, model.background.stored_rows.copy()
+    for index in np.flatnonzero(columns["kind"] == CATEGORY):
+        source, start, count = columns[["source", "start", "levels"]][index].tolist()
+        rows[:, source] = count + np.arange(len(rows))
+        columns["start"][index], columns["levels"][index] = len(table), count + len(rows)
+        table = np.concatenate([table, table[start : start + count], points[:, index], table[[start + count]]])
+    encoder = Encoder(columns, table)
+    return replace(model, encoder=encoder, base_encoder=encoder, background=model.background._replace(stored_rows=rows))
+
+
+def _build_baselines(rows: np.ndarray, encoder: Encoder, baseline_count: int) -> np.ndarray:
+    """Give each feature its evenly spaced quantiles, ranked as in the first rows to preserve correlations.
+
+    The order is that of the encoded columns, as a category's codes have none.
+    """
     quantile_indices = ((np.arange(baseline_count) + 0.5) * len(rows) / baseline_count).astype(np.intp)
-    ranks = rows[np.arange(baseline_count) % len(rows)].argsort(axis=0, kind="stable").argsort(axis=0)
-    return np.take_along_axis(np.sort(rows, axis=0)[quantile_indices], ranks, axis=0)
+    points, first_rows = encoder.encode_rows(rows).T, np.arange(baseline_count) % len(rows)
+    baselines = rows[first_rows]
+    for feature in np.unique(encoder.columns["source"]).tolist():
+        keys = points[encoder.columns["source"] == feature]
+        baselines[np.lexsort(keys[:, first_rows]), feature] = rows[np.lexsort(keys)[quantile_indices], feature]
+    return baselines
 
 
 def list_contribution_names(model: Model) -> list[str]:

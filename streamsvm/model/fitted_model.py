@@ -49,6 +49,9 @@ class Model:
     provenance: Provenance
     validation_score: float  # NaN if no rows were held out
     trend: Trend = NO_TREND
+    format2_points: np.ndarray | None = (
+        None  # the background rows of a migrated model, as they were encoded in training
+    )
 
     @property
     def n_outputs(self) -> int:

@@ -4,7 +4,7 @@ They widen where a point is farther from the support vectors than most of those 
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,7 @@ def compute_format2_scales(
     noise = model.intervals.compute_noise(np.column_stack([points, means[0].astype(np.float32)]))
     coverage, extrapolated = blender.compute_coverage(points), _extrapolate_warps(model.encoder, X, points)
     order, effects = np.argsort(coverage.regions, kind="stable"), np.zeros((len(points), 2))
-    get_background_spacing = cache(lambda: _measure_spacing(_build_background_expansion(model)))
+    get_background_spacing = cache(lambda: _measure_spacing(_build_background_expansion(model.format2_points)))
     for entries in np.split(order, np.flatnonzero(np.diff(coverage.regions[order])) + 1):
         raise_if_cancelled()
         rows, expansion = coverage.points[entries], blender.read_expansion(int(coverage.regions[entries[0]]))
@@ -56,9 +56,8 @@ def _extrapolate_warps(encoder: Encoder, X: np.ndarray, points: np.ndarray) -> n
     return extrapolated
 
 
-def _build_background_expansion(model: Model) -> Expansion:
+def _build_background_expansion(points: Any) -> Expansion:
     """Return standardised training rows as support points, for the regions that are constant and store none."""
-    points = model.encoder.encode_rows(model.background.get_rows())
     centre, spreads, empty = points.mean(axis=0), points.std(axis=0), np.empty(0)
     scales = 1 / np.where(spreads > 0, spreads, 1)
     return Expansion(-1, np.arange(len(centre)), centre, scales, ((points - centre) * scales).T, empty, empty, empty, 0)

@@ -22,7 +22,7 @@ _BLOCK_VALUES = 1 << 20
 def compute_gradients(predictor: Predictor, X: np.ndarray) -> np.ndarray:
     """Return an array of shape (rows, outputs, features), in the units of the target and the features."""
     model = predictor.model
-    if model.schema.projection is not None or np.isnan(model.intervals.min_support):
+    if model.schema.projection is not None or model.format2_points is not None:
         raise ValueError("predict_gradient requires a model of dense features that streamsvm 0.3 or later fitted")
     step = max(1, _BLOCK_VALUES // ((model.n_outputs + 1) * (len(model.base_encoder.columns) + X.shape[1])))
     return np.concatenate(

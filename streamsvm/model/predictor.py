@@ -83,7 +83,7 @@ class Predictor:
             middle = slice(index := find_middle_level(model.levels), index + 1)
             values, scores = values[:, middle], scores[middle]
         means = model.target_scales.encode_values(values).T
-        if np.isnan(model.intervals.min_support):
+        if model.format2_points is not None:
             from streamsvm.model.format2_intervals import compute_format2_scales
 
             noise, scales = compute_format2_scales(model, self.blender, X, means)

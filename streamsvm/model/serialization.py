@@ -68,6 +68,7 @@ def serialize_model(model: Model) -> ModelFileContents:
         "nodes": regions.forest.nodes,
         "directions": regions.forest.directions,
         **{name: getattr(regions, name) for name in ("boxes", "metric", "summaries", "starts", "checksums")},
+        **({} if model.format2_points is None else {"probes": model.format2_points}),
         **(schema.projection.name_arrays() if schema.projection else {}),
     }
     return ModelFileContents(description, arrays, regions.buffer, FORMAT_VERSION)
@@ -91,6 +92,8 @@ def deserialize_model(contents: ModelFileContents) -> Model:
         get_array("trend_lines", "i8", None, 3), *(get_array(f"trend_{k}", "f8", None) for k in ("knots", "heights"))
     )
     trend.validate_indices(len(encoder.columns))
+    stored_rows = get_array("background_stored_rows", "f8", None, schema.n_features)
+    is_migrated = description["min_support"] is None
     has_log_term = description["log_probability_weight"] and classes is not None
     return Model(
         schema=schema,
@@ -111,9 +114,7 @@ def deserialize_model(contents: ModelFileContents) -> Model:
             gate=get_array("gate", "f8", 2, None),
         ),
         intervals=IntervalModel(
-            _read_base_model(
-                contents, "noise", base_width + target_count + (description["min_support"] is not None), target_count
-            ),
+            _read_base_model(contents, "noise", base_width + target_count + (not is_migrated), target_count),
             get_array("residuals", "f8", target_count, None),
             get_array("spreads", "f8", target_count),
             _parse_optional_number(description["min_support"]),
@@ -121,11 +122,12 @@ def deserialize_model(contents: ModelFileContents) -> Model:
         background=Background(
             get_array("background_values", "f8", schema.n_features, SUMMARY_SIZE),
             get_array("background_probabilities", "f8", schema.n_features, SUMMARY_SIZE),
-            get_array("background_stored_rows", "f8", None, schema.n_features),
+            stored_rows,
         ),
         provenance=Provenance(*(description["provenance"][field.name] for field in fields(Provenance))),
         validation_score=_parse_optional_number(description["validation_score"]),
         trend=trend,
+        format2_points=get_array("probes", "f4", len(stored_rows), len(encoder.columns)) if is_migrated else None,
     )
 
 

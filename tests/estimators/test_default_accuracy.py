@@ -162,7 +162,7 @@ def make_later_rows_of_slowly_varying_features(rng):
     return split_rows(X, X[:, 2] - X[:, 3] + 1.7 * hidden > 0, expit(X[:, 2] - X[:, 3]), 4000)
 
 
-@compare_with(SVR(C=10, epsilon=0.01))
+@compare_with(SVR())
 def make_gap_in_a_smooth_function(rng):
     X = rng.uniform(-4, 4, (500, 1))
     X, X_test = X[np.abs(X[:, 0]) > 0.8], np.linspace(-0.8, 0.8, 40)[:, None]

@@ -42,7 +42,7 @@ def fit_model(name):
     X[::9, 0] = np.nan
     y = {
         "poisson": np.exp(y / 2).round(),
-        "multi-output": np.column_stack([y, -y]),
+        "multi-output": np.column_stack([y, y + X[:, 2]]),
         "ordered rows": y + np.sin(np.arange(1200) / 30),
     }.get(name, y)
     model = MODELS[name].set_params(monotonic_cst=SIGNS)

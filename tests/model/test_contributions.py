@@ -9,6 +9,7 @@ import pytest
 
 from streamsvm import StreamSVC, StreamSVR
 from streamsvm.model import contributions
+from streamsvm.model.encoder import COLUMN, NUMBER, Encoder, make_column
 from streamsvm.model.links import Link
 
 
@@ -16,6 +17,8 @@ def explain_function(function, background, points):
     """Explain a known function in place of a fitted model."""
     feature_count = background.shape[1]
     model = SimpleNamespace(
+        format2_points=None,
+        base_encoder=Encoder(np.array([make_column(k, NUMBER) for k in range(feature_count)], COLUMN), np.zeros(1)),
         schema=SimpleNamespace(n_features=feature_count),
         loss=SimpleNamespace(link=Link()),
         background=SimpleNamespace(get_rows=lambda: background),

@@ -56,7 +56,10 @@ def test_gradient_matches_central_differences_near_and_far_from_the_rows(case):
     queries = np.vstack([make_rows(150, 1)[0], np.geomspace(1.2, 30, 100)[:, None] * make_rows(100, 2)[0]])
     actual, expected = model.predict_gradient(queries), compute_central_differences(model.predict, queries, 1e-6)
     assert actual.shape == expected.shape and np.abs(expected * UNITS).mean() > 0.05
-    is_close = np.isclose(actual * UNITS, expected * UNITS, rtol=1e-3, atol=1e-3).reshape(len(queries), -1).all(axis=1)
+    rounding_errors = 1e-8 * np.abs(model.predict(queries))[..., None]  # a log link extrapolates to large values
+    is_close = (
+        np.isclose(actual * UNITS, expected * UNITS, 1e-3, 1e-3 + rounding_errors).reshape(len(queries), -1).all(axis=1)
+    )
     assert np.count_nonzero(~is_close) <= 1  # a difference may span a tree's step
     np.testing.assert_allclose(model.predict_gradient(queries[7:8]), actual[7:8], rtol=1e-9, atol=1e-9)
 
