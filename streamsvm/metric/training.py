@@ -11,7 +11,7 @@ from streamsvm._utils.threads import MapFunction
 from streamsvm.base_model.blocks import bound_residuals, compute_autocorrelation
 from streamsvm.config import MetricConfig
 from streamsvm.metric.held_out_error import MIN_RIDGE
-from streamsvm.metric.objective import MetricObjective, Parameters, compute_steepness
+from streamsvm.metric.objective import MetricObjective, Parameters
 from streamsvm.metric.warps import Warps
 from streamsvm.svm.task import estimate_residual_scale
 
