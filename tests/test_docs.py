@@ -2,7 +2,6 @@
 
 import doctest
 import glob
-import importlib
 import inspect
 import re
 import shlex
@@ -13,92 +12,83 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+from doc_pages import ROOT, extract_code_blocks, read_page, read_sections
+from guide_data import write_events, write_measurements, write_survey
 from matplotlib import pyplot
 from sklearn.metrics import auc
 
 import streamsvm
-from streamsvm import StreamSVC, StreamSVR, datasets, diagnostics, load
+from streamsvm import StreamOneClassSVM, StreamSVC, StreamSVR, datasets, diagnostics, load
 from streamsvm.cli import arguments, main
 
-ROOT = Path(__file__).parents[1]
+JOB_HEADINGS = {
+    "impute": "Impute income, with a band",
+    "classify": "Classify in a batch job",
+    "serve": "Predict many rows, and serve single ones",
+}
 
 
-@pytest.fixture
-def jobs(monkeypatch, tmp_path):
+@pytest.fixture(autouse=True)
+def use_temporary_directory(monkeypatch, tmp_path):
     matplotlib.use("agg")
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.chdir(tmp_path)
-    return importlib.import_module("three_jobs")
 
 
-def read_page(name):
-    return (ROOT / "docs" / name).read_text("utf-8")
-
-
-def run_code_blocks(jobs, markdown):
+def run_code_blocks(markdown):
     """Run each block in this process, which saves starting Python, and return the last one's variables."""
     variables = {}
-    for language, code in jobs.extract_code_blocks(markdown):
+    for language, code in extract_code_blocks(markdown):
         if language == "python":
             exec(code, variables := {})
             continue
         for line in code.replace("\\\n", "").removeprefix("set -e\n").splitlines():
-            program, *command_arguments = shlex.split(line)
+            program, *patterns = shlex.split(line)
             assert program == "streamsvm"
-            assert (
-                main(
-                    [
-                        expanded
-                        for argument in command_arguments
-                        for expanded in sorted(glob.glob(argument)) or [argument]
-                    ]
-                )
-                == 0
-            )
+            assert main([word for pattern in patterns for word in sorted(glob.glob(pattern)) or [pattern]]) == 0
     return variables
 
 
-def run_job(jobs, name, scale):
-    jobs.JOBS[name].write_data(Path(), scale)
-    run_code_blocks(jobs, jobs.read_sections(jobs.GUIDE)[jobs.JOBS[name].heading])
+def run_job(name):
+    run_code_blocks(read_sections("guide.md")[JOB_HEADINGS[name]])
 
 
-def test_imputation_job(jobs):
-    run_job(jobs, "impute", 0.0005)
+def test_imputation_job():
+    write_survey()
+    run_job("impute")
     imputed = pd.read_parquet("imputed.parquet")
     assert imputed["id"].equals(pd.read_parquet("survey.parquet")["id"])
     assert imputed["income"].isna().any()
-    answered = imputed.dropna()
-    assert 0.8 < answered["income"].between(answered["prediction_0.05"], answered["prediction_0.95"]).mean() < 1
+    labelled = imputed.dropna()
+    assert 0.8 < labelled["income"].between(labelled["prediction_0.05"], labelled["prediction_0.95"]).mean() < 1
     assert imputed["prediction_0.5"].notna().all()
 
 
-def test_classification_job(jobs):
-    run_job(jobs, "classify", 0.002)
+def test_classification_job():
+    write_events()
+    run_job("classify")
     curve = pd.read_csv("roc.csv")
     assert auc(curve["fpr"], curve["tpr"]) > 0.7
     assert len(pd.read_parquet("scores.parquet")) == 6000
     assert "ROC curve" in Path("events.html").read_text("utf-8")
 
 
-def test_serving_job(jobs):
-    run_job(jobs, "serve", 0.002)
+def test_serving_job():
+    write_measurements()
+    run_job("serve")
     with h5py.File("predicted.h5") as predicted, h5py.File("everything.h5") as everything:
         np.testing.assert_array_equal(predicted["prediction"][-9:], load("model.h5").predict(everything["X"][-9:]))
 
 
-def test_remaining_guide_examples(jobs):
-    headings = {job.heading for job in jobs.JOBS.values()}
-    remaining_text = "".join(
-        text for heading, text in jobs.read_sections(jobs.GUIDE).items() if heading not in headings
-    )
-    assert run_code_blocks(jobs, remaining_text)["search"].best_score_ > 0.85
+def test_remaining_guide_examples():
+    sections = read_sections("guide.md")
+    remaining_text = "".join(text for heading, text in sections.items() if heading not in JOB_HEADINGS.values())
+    assert run_code_blocks(remaining_text)["search"].best_score_ > 0.85
     assert sorted(glob.glob("*")) == ["regions.png", "report.html"]
 
 
-def test_cli_examples(jobs):
-    jobs.JOBS["impute"].write_data(Path(), 0.0001)
-    run_code_blocks(jobs, read_page("cli.md"))
+def test_cli_examples():
+    write_survey(1300)
+    run_code_blocks(read_page("cli.md"))
     assert load("age.h5").predict([[40, 700]]).shape == (1, 2)
 
 
@@ -108,12 +98,12 @@ def test_every_data_option_is_documented():
     ] == []
 
 
-@pytest.mark.parametrize("estimator_class", [StreamSVC, StreamSVR])
+@pytest.mark.parametrize("estimator_class", [StreamSVC, StreamSVR, StreamOneClassSVM])
 def test_reference_lists_every_public_name(estimator_class):
     model, text = estimator_class().fit(pd.DataFrame({"a": [0, 1]}), [0, 1]), read_page("reference.md")
     members = [name for name in dir(model) if not name.startswith(("_", "get_", "set_"))]
     functions = [*streamsvm.__all__, *diagnostics.__all__, *list_public_functions(datasets)]
-    names = [*members, *functions, *model.regions_.dtype.names, *model.provenance_]
+    names = [*members, *functions, *model.regions_.dtype.names, *model.provenance_, *model.get_params()]
     assert [name for name in names if not name.startswith("_") and f"`{name}`" not in text] == []
 
 
@@ -131,9 +121,7 @@ DOCUMENTED_FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", DOCUMENTED_FUNCTIONS)
-def test_docstring_lists_parameters_and_example_runs(name, monkeypatch, tmp_path):
-    matplotlib.use("agg")
-    monkeypatch.chdir(tmp_path)
+def test_docstring_lists_parameters_and_example_runs(name):
     function = DOCUMENTED_FUNCTIONS[name]
     docstring = inspect.getdoc(function)
     documented = ", ".join(re.findall(r"^(\w[\w, ]*) : ", docstring.partition("\nReturns\n")[0], re.M))
@@ -144,7 +132,15 @@ def test_docstring_lists_parameters_and_example_runs(name, monkeypatch, tmp_path
     assert results.failed == 0
 
 
+def list_anchors(path):
+    """Return the fragments that GitHub derives from the page's headings."""
+    headings = re.findall(r"^#+ (.*)$", path.read_text("utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("path", [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
 def test_relative_links_resolve(path):
-    links = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", path.read_text("utf-8"))
-    assert [link for link in links if not (path.parent / link).exists()] == []
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", path.read_text("utf-8"))
+    targets = [(path.parent / (name or path.name), anchor) for name, anchor in links]
+    assert [target for target, _ in targets if not target.exists()] == []
+    assert [(target.name, anchor) for target, anchor in targets if anchor and anchor not in list_anchors(target)] == []

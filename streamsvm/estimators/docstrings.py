@@ -22,7 +22,7 @@ Examples
 >>> X = np.random.default_rng(0).normal(size=(200, 2))
 >>> model = StreamOneClassSVM().fit(X)""",
     "X": """\
-X : array-like, sparse array, DataFrame, source, path, glob pattern or list of paths
+X : array-like, sparse array, DataFrame, Dataset, source, path, URL, glob pattern or list of paths
     The features, which may have missing values. Text is categorical, and an unseen category counts as missing. If
     both the model and `X` have feature names, columns are matched by name and other columns are ignored.""",
     "y": """\
@@ -34,14 +34,15 @@ sample_weight : array-like of shape (n_rows,) or str, default=None
     Row weights, or the name of their column. Rows of weight 0 are excluded. Only `StreamSVC` takes negative ones.""",
     "parameters": """\
 effort : {"fast", "balanced", "best"}, default="balanced"
-    Trades time against error, by bounding the work of training the encoder, the search and the base model.
+    Trades time against error, by bounding the work of the base model, the metric's training and the search.
 base_model : "auto" or None, default="auto"
     "auto" fits boosted trees and a linear term, which the regions correct. None gives the purely local model, as do
     the kernels "linear" and "poly", ``selection="penalty"`` and any `scaling` but "learned".
 kernel : str or list of str, default="auto"
-    A kernel, or a list to select from. With r = ‖x − z‖₂:
+    A kernel, or a list to select from. With ``scaling="learned"``, "auto" is "hyperbolic", or "rbf" for nearly
+    noise-free data. Otherwise it selects from "matern12", "matern32" and "rbf". With r = ‖x − z‖₂:
 
-    - "hyperbolic": exp(c − √(γ²r² + c²)), whose trained c moves it from "matern12" to "rbf". "auto" starts here.
+    - "hyperbolic": exp(c − √(γ²r² + c²)), whose trained c moves it from "matern12" to "rbf"
     - "rbf": exp(−γr²)
     - "laplacian": exp(−γ‖x − z‖₁)
     - "matern12": exp(−γr)
@@ -49,7 +50,8 @@ kernel : str or list of str, default="auto"
     - "linear": x·z
     - "poly": (γ x·z + coef0) to the power `degree`
 C : "auto", float or list of float, default="auto"
-    The weight of the loss in ``½‖f‖² + C·Σ wᵢ·Lᵢ``. A number fixes it, and a list is searched.
+    The weight of the loss in ``½‖f‖² + C·Σ wᵢ·Lᵢ``. A number fixes it, and a list is searched. Unless
+    ``scaling=None``, a loss of residuals applies to the target divided by ``regions_["target_scale"]``.
 gamma : "auto", "scale", float or list of float, default="auto"
     The kernel's γ, on the scaled features. A number fixes it, and a list is searched. "scale" fixes it at
     ``1 / (n_features * X.var())`` of the scaled features. With ``scaling="learned"``, a given γ is relative to
@@ -77,9 +79,9 @@ blend : {"smooth", "average"}, default="smooth"
 n_partitions : int, default=1
     The number of randomised partitions to average, up to 64. Time and model size grow in proportion.
 monotonic_cst : list, dict or None, default=None
-    1 or -1 for each feature with which the prediction must never fall or never rise, and 0 for others. A dict takes
-    names or positions. For two classes it constrains the probability of ``classes_[1]``. Such a feature enters only
-    the base model.
+    For each feature, 1 if the prediction must be non-decreasing in it, -1 if non-increasing, and otherwise 0. A dict
+    takes names or positions. For two classes it constrains the probability of ``classes_[1]``; more classes are an
+    error. A constrained feature is numeric and enters only the base model, which is therefore required.
 $run_parameters""",
     "run_parameters": """\
 categorical_features : "from_dtype", None or list, default="from_dtype"
@@ -88,8 +90,8 @@ categorical_features : "from_dtype", None or list, default="from_dtype"
 periodic_features : dict or None, default=None
     The period of each feature that is an angle or a cycle, by name or position: ``{"hour": 24}``.
 coordinates : "auto", None or a pair, default="auto"
-    The longitude and the latitude in degrees, whose distances are then measured on the sphere. With
-    ``scaling="learned"``, "auto" takes the features that have their CF units.
+    The names or positions of the longitude and the latitude in degrees, which are then encoded as a point on the
+    sphere. With ``scaling="learned"``, "auto" takes the features in the CF units degrees_east and degrees_north.
 tol : float, default=0.001
     The relative duality gap that each region's solution must reach. `fit` warns if one does not.
 memory_budget : int, str or None, default=None
@@ -98,9 +100,11 @@ memory_budget : int, str or None, default=None
 n_jobs : int or None, default=None
     The maximum number of cores for training and prediction. None and -1 mean all. It does not change the model.
 executor : dask.distributed.Client, concurrent.futures.Executor or None, default=None
-    The executor that trains the regions. It does not change the model.
+    The executor that trains the regions, and with a shared `work_dir` runs most other stages. It does not change
+    the model.
 work_dir : path or None, default=None
-    A directory for checkpoints, so that the same call resumes an interrupted fit. It does not change the model.
+    A directory for checkpoints, so that the same call resumes an interrupted fit. It also stores the rows for
+    `partial_fit`. It does not change the model.
 random_state : int, numpy.random.RandomState or None, default=0
     The random seed. Resuming requires an integer.
 verbose : "auto" or bool, default="auto"
@@ -115,7 +119,7 @@ n_features_in_ : int
 feature_names_in_ : ndarray of shape (n_features_in_,)
     The feature names, if the training data has them.
 feature_importances_ : ndarray of shape (n_features_in_,)
-    The change in prediction when each feature is drawn anew, normalised to sum to 1.
+    The change in prediction when each feature is resampled, normalised to sum to 1.
 provenance_ : dict
     The training data's hash and size, the parameters and the version of streamsvm.
 regions_ : structured ndarray of shape (n_regions,)
