@@ -24,6 +24,7 @@ class SampleConfig:
     max_values: int = 1 << 22  # of a sample's features, so that wide rows stay within the smallest memory budget
     statistics_rows: int = 1 << 15  # enough for quantiles, bin edges and centres
     dense_cell_rows: int = 4096  # a dense sample takes whole cells of this size, each several regions wide
+    min_cell_count: int = 16  # a small sample takes smaller cells, as a few would not represent the data
     max_expanded_rows: int = 100  # below this total, an integer weight is replaced by that many copies of its row
 
 
@@ -123,16 +124,18 @@ class MetricConfig:
     initial_offset_fraction: float = 0.3
     max_smoothing: float = 8.0  # float32 resolves the kernel up to here, where it is nearly Gaussian
     scale_rate: float = 0.2  # Adam's steps, for the logarithms of the scales, the ridge and the smoothing
-    split_power: float = 0.25  # a feature's first scale follows its trees' splits to this power
+    gain_power: float = 0.5  # a feature's first scale follows its gain in the trees, which is a squared effect
     kernel_rate: float = 0.3
     max_trained_c: float = 500.0  # float32 limits the training to about this C, so a larger one is searched in float64
-    min_round_gain: float = 0.15  # after a round that gains this much, one more is added
+    min_round_gain: float = 0.06  # after a round that gains this much, one more is added
     max_added_rounds: int = 6
     warp_rate: float = 0.06
     matrix_rate: float = 0.02
     offset_rate: float = 0.05
     moment_decay: float = 0.9
-    full_rate_anchors: int = 3000  # with fewer, the warps and the matrix move less, as they would overfit
+    # With fewer anchors for each column, the steps shrink. The metric would overfit them, and they also calibrate it.
+    scale_anchors: float = 30.0
+    shape_anchors: float = 300.0  # for the warps and the matrix
     max_rank: int = 64
     max_responses: int = 16  # more outputs are projected onto random directions
     resolved_rows: int = 32  # the second start scales a feature until this many rows share a kernel width
@@ -201,6 +204,7 @@ class SearchConfig:
     region_shapes: tuple[tuple[int, float], ...] = ((256, 0.25), (256, 1.0), (512, 1.0), (1024, 1.0), (1024, 2.0))
     # The work of an iterative solver grows only with the square of the rows, and its losses need more of them.
     iterative_shapes: tuple[tuple[int, float], ...] = ((1024, 0.5), (1024, 2.0))
+    max_region_count: int = 1 << 16  # more rows take larger regions, so that their index stays small
     free_work: float = 3e7  # in kernel entries: the search starts at the largest shape that needs no more
     fixed_work: float = 3e8  # of the other stages, in the same units
     row_work: float = 1e3  # the same, for each row
@@ -217,6 +221,9 @@ class SearchConfig:
     )  # the error is then sensitive to the width
     large_region_size: int = 512
     precise_c: float = 1e9  # where the search starts for nearly noise-free data
+    min_c: float = 1e-4
+    max_direct_c: float = 1e10  # beyond it, the rounding errors of a prediction spoil its finite differences
+    max_iterative_c: float = 1e4
     min_region_gain: float = 0.001  # of the loss, without which the base model predicts alone
 
 

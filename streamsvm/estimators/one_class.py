@@ -24,7 +24,7 @@ class StreamOneClassSVM(OutlierMixin, StreamSVM):
     ----------
     nu : float, default=0.05
         The weighted fraction of training rows that are outliers, between 0 and 1.
-    kernel : {"rbf", "laplacian", "matern12", "matern32"}, default="rbf"
+    kernel : {"rbf", "laplacian", "matern12", "matern32", "hyperbolic"}, default="rbf"
         The kernel, as in `StreamSVR`.
     gamma : "scale" or float, default="scale"
         The kernel's γ, on the scaled features. A larger one detects smaller gaps between the training rows. "scale"

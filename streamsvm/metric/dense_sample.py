@@ -41,10 +41,12 @@ def select_cells(
     encoder: Encoder,
     steepness: np.ndarray,
     fraction: float,
-    cell_rows: float,
+    density: float,
+    config: SampleConfig,
     seed: int,
 ) -> Cells:
-    """Select about `fraction` of the cells of `cell_rows` sampled rows. Those with holdout rows come first."""
+    """Select about `fraction` of the cells, first those with holdout rows. `sample` has `density` of their rows."""
+    cell_rows = min(density * config.dense_cell_rows, fraction * sample.row_count / config.min_cell_count)
     points, max_rows = encode_features(encoder, sample), max(round(cell_rows), _MIN_CELL_ROWS)
     tree, _, spans, _ = grow_tree(points, np.empty((len(points), 0), np.float32), max_rows, SplitRule(steepness))
     nodes, is_split = tree.nodes.copy(), tree.nodes["feature"] >= 0
@@ -78,7 +80,7 @@ def select_dense_cells(
 ) -> Cells:
     """Return cells that hold as many of all `row_count` rows as the uniform `sample` has."""
     fraction = sample.row_count / row_count
-    return select_cells(sample, holdout, encoder, steepness, fraction, fraction * config.dense_cell_rows, seed)
+    return select_cells(sample, holdout, encoder, steepness, fraction, fraction, config, seed)
 
 
 def _select_chunk_rows(targets: TargetEncoding, cells: Cells, reference: ChunkReference, chunk: Chunk) -> Sample:

@@ -61,7 +61,7 @@ class MetricTraining:
         self._warps: Warps = initialize_warps(self._encoder, encode_features(self._encoder, statistics), config)
         objective = self._create_objective(sample)
         start = initialize_parameters(objective, self._warps, self._ensemble is not None, self._is_diagonal, config)
-        start.log_scales[:] += config.split_power * np.log(self._measure_relevance())
+        start.log_scales[:] += config.gain_power * np.log(self._measure_relevance())
         starts = filter(None, [start, find_fine_start(objective, start, row_count, config)])
         trainers = [MetricTrainer(one, objective, self._is_diagonal, config, self._config.seed) for one in starts]
         with open_thread_map(min(thread_count, TASKS_PER_STEP)) as thread_map:

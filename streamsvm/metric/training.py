@@ -77,15 +77,15 @@ class MetricTrainer:
         self._added_rounds = 0
         self._means, self._squares = ([np.zeros_like(array) for array in parameters] for _ in range(2))
         anchor_count = sum(np.count_nonzero(objective.folds == fold) for fold, _ in objective.held_out)
-        damping = min(1.0, anchor_count / config.full_rate_anchors)
-        matrix_rate = config.matrix_rate * min(1.0, (30 / len(parameters.matrix)) ** 0.5) * (not is_diagonal)
-        offset_rate = config.offset_rate * bool(parameters.offset_fraction[0])
+        scale_damping, damping = np.minimum(
+            anchor_count / len(parameters.matrix) / np.array([config.scale_anchors, config.shape_anchors]), 1
+        ).tolist()
         self._rates = (
             damping * config.warp_rate,
-            config.scale_rate,
-            damping * matrix_rate,
+            scale_damping * config.scale_rate,
+            damping * config.matrix_rate * min(1.0, (30 / len(parameters.matrix)) ** 0.5) * (not is_diagonal),
             config.kernel_rate,
-            offset_rate,
+            config.offset_rate * bool(parameters.offset_fraction[0]),
         )
 
     def reset_kernel(self) -> None:

@@ -101,7 +101,7 @@ class Run:
 
 
 def estimate_workload(schema: Schema, row_count: int, config: FitConfig, output_count: int) -> Workload:
-    shapes = list_region_shapes(config, output_count)
+    shapes = list_region_shapes(config, output_count, row_count)
     if (region_rows := min(row_count, shapes[-1].max_row_count)) > MAX_REGION_ROWS:
         raise ValueError(
             f"region_size and overlap allow regions of {region_rows:,} rows, and the limit is {MAX_REGION_ROWS:,}"

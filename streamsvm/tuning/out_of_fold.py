@@ -73,7 +73,7 @@ class Validator:
         if sample.row_count <= row_count:
             return sample, holdout
         arguments = self.cell_metric.encoder, self.cell_metric.steepness, row_count / sample.row_count
-        cells = select_cells(sample, holdout, *arguments, self.config.sample.dense_cell_rows, seed)
+        cells = select_cells(sample, holdout, *arguments, 1.0, self.config.sample, seed)
         return cells.select_rows(sample, seed), holdout and cells.select_rows(holdout, seed)
 
     def _build_split(

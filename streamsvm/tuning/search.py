@@ -15,8 +15,6 @@ from streamsvm.svm.problem import Hyperparameters
 from streamsvm.validation.comparison import is_improvement
 
 _MAX_SWEEPS = 3
-_C_RANGE = (1e-4, 1e14)  # float64 resolves a ridge down to the inverse of the largest
-_MAX_ITERATIVE_C = 1e4  # of a loss that has no direct solver
 _OFFSET_FRACTIONS = (0.0, 1.0)
 
 
@@ -85,9 +83,8 @@ class Search:
     def _search_c(self) -> bool:
         if self.svm.c_values:
             return any([self.try_changes(C=value) for value in self.svm.c_values])
-        return self._search_line(
-            "C", self.config.c_step, _C_RANGE[0], _C_RANGE[1] if self.is_direct else _MAX_ITERATIVE_C
-        )
+        max_c = self.config.max_direct_c if self.is_direct else self.config.max_iterative_c
+        return self._search_line("C", self.config.c_step, self.config.min_c, max_c)
 
     def _search_gamma(self) -> bool:
         if not (power := KERNELS[self.best.hyperparameters.kernel].gamma_power) or self.svm.has_scale_gamma:

@@ -30,11 +30,12 @@ class Tuning(NamedTuple):
     is_straight: bool = False  # whether the metric's straight variant was selected
 
 
-def list_region_shapes(config: FitConfig, output_count: int) -> list[RegionShape]:
+def list_region_shapes(config: FitConfig, output_count: int, row_count: int) -> list[RegionShape]:
     """Return the shapes that the search may select, from the cheapest."""
     size, overlap = config.partition.region_size, config.partition.overlap
     defaults = config.search.region_shapes if config.loss.is_least_squares else config.search.iterative_shapes
-    shapes = (RegionShape(size or one[0], one[1] if overlap is None else overlap) for one in defaults)
+    min_size = min(row_count // config.search.max_region_count, defaults[-1][0])
+    shapes = (RegionShape(size or max(one[0], min_size), one[1] if overlap is None else overlap) for one in defaults)
     first, *others = sorted(set(shapes))
     return [
         first,
@@ -64,7 +65,7 @@ def _make_start(validator: Validator, row_count: int) -> Hyperparameters:
         gamma = _compute_scale_gamma(validator)
     if not loss.has_target:  # the one-class SVM's 1 / (nu · total weight), for the rows of a full region
         mean_weight = sample.weights.mean(dtype=np.float64) * validator.encoding.targets.weight_unit
-        region_rows = min(row_count, list_region_shapes(validator.config, 1)[0].max_row_count)
+        region_rows = min(row_count, list_region_shapes(validator.config, 1, row_count)[0].max_row_count)
         cost = 1 / (validator.task.levels[0] * region_rows * mean_weight)
     return start._replace(kernel=kernel, gamma=gamma, C=cost)
 
@@ -127,7 +128,7 @@ class _Evaluator:
 
 def search_hyperparameters(validator: Validator, row_count: int, thread_count: int) -> Tuning:
     config, task, svm, loss = validator.config, validator.task, validator.config.svm, validator.task.loss
-    start, shapes = _make_start(validator, row_count), list_region_shapes(config, task.output_count)
+    start, shapes = _make_start(validator, row_count), list_region_shapes(config, task.output_count, row_count)
     while len(shapes) > 1 and _estimate_work(shapes[1], row_count) <= config.search.free_work:
         del shapes[0]
     # The metric's training was this search already, unless float32 limited it or the anchors were not held out.
