@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from measure import add_cores_option, format_markdown_table, measure_median_seconds, time_call, use_cores
+from measure import add_cores_option, measure_median_seconds, print_header, print_row, time_call, use_cores
 
 import streamsvm
 from streamsvm.datasets import make_thesis_data
@@ -31,7 +31,8 @@ StreamSVR(verbose=False).fit(X, y).predict(X)
 """
 
 
-def run_script(script: str, *arguments: Path, env: dict[str, str] | None = None) -> None:
+def run_unsampled_script(script: str, *arguments: Path, env: dict[str, str] | None = None) -> None:
+    """Unlike `measure.run_script`, this waits without polling, which would add to a short time."""
     subprocess.run([sys.executable, "-P", "-c", script, *arguments], check=True, env=env)
 
 
@@ -59,20 +60,22 @@ def measure_small_fit() -> float:
 def measure_load_and_predict(loader: str, model_path: Path, row: np.ndarray, directory: Path) -> float:
     np.save(directory / "row.npy", row)
     return measure_median_seconds(
-        lambda: run_script(LOAD_AND_PREDICT_SCRIPT.format(loader=loader), model_path, directory / "row.npy"), REPEATS
+        lambda: run_unsampled_script(LOAD_AND_PREDICT_SCRIPT.format(loader=loader), model_path, directory / "row.npy"),
+        REPEATS,
     )
 
 
-def measure_first_use(directory: Path) -> list[float]:
-    """Return the seconds of a new process with an empty numba cache, and of one with a populated cache."""
+def measure_first_use(directory: Path) -> float:
+    """Return the seconds of a new process whose numba cache is in `directory`, and so is empty on the first call."""
     env = {**os.environ, "NUMBA_CACHE_DIR": str(directory / "compiled")}
-    return [time_call(run_script, FIRST_USE_SCRIPT, env=env)[1] for _ in range(2)]
+    return time_call(run_unsampled_script, FIRST_USE_SCRIPT, env=env)[1]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_cores_option(parser, default=1)
     parser.add_argument("--model", type=Path, help=f"from thirteen_million.py (default: train on {MODEL_ROWS:,} rows)")
+    parser.add_argument("--skip-compile", action="store_true", help="omit the first compile, the slowest step")
     options = parser.parse_args()
     use_cores(options.cores)
 
@@ -82,26 +85,19 @@ def main() -> None:
         model_path = options.model or directory / "model.h5"
         if not options.model:
             streamsvm.StreamSVR(loss="pinball").fit(*make_thesis_data(MODEL_ROWS, random_state=0)).save(model_path)
+        print(f"Model: {options.model or f'trained on {MODEL_ROWS:,} rows'}. Cores: {options.cores}.")
+        print_header("step", "time", "unit")
         median, p99 = measure_row_latency(model_path, queries)
-        cold, warm = measure_first_use(directory)
-        rows = [
-            ["predict one row, median", median, "µs"],
-            ["predict one row, 99th percentile", p99, "µs"],
-            ["contributions, for each row of a batch", measure_contributions(model_path, queries), "µs"],
-            [f"fit {SMALL_FIT_ROWS:,} rows", measure_small_fit(), "s"],
-            *(
-                [
-                    f"new process: {loader} and predict",
-                    measure_load_and_predict(loader, model_path, queries[:1], directory),
-                    "s",
-                ]
-                for loader in ("load", "load_predictor")
-            ),
-            ["new process: fit and predict, compiling first", cold, "s"],
-            ["new process: fit and predict, already compiled", warm, "s"],
-        ]
-    print(f"Model: {options.model or f'trained on {MODEL_ROWS:,} rows'}.\n")
-    print(format_markdown_table(["step", "time", "unit"], rows))
+        print_row("predict one row, median", median, "µs")
+        print_row("predict one row, 99th percentile", p99, "µs")
+        print_row("contributions, for each row of a batch", measure_contributions(model_path, queries), "µs")
+        print_row(f"fit {SMALL_FIT_ROWS:,} rows", measure_small_fit(), "s")
+        for loader in "load", "load_predictor":
+            seconds = measure_load_and_predict(loader, model_path, queries[:1], directory)
+            print_row(f"new process: {loader} and predict", seconds, "s")
+        if not options.skip_compile:
+            print_row("new process: fit and predict, compiling first", measure_first_use(directory), "s")
+            print_row("new process: fit and predict, already compiled", measure_first_use(directory), "s")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The thesis's largest experiment, from a file under a memory budget, beside LightGBM and liquidSVM."""
+"""The thesis's largest experiment, from a file under a memory budget, beside LightGBM."""
 
 import argparse
 from functools import partial
@@ -6,17 +6,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import h5py
 import numpy as np
-import peers
-from file_fit import add_file_options, fit_file, format_footprint_table
-from liquid_leaves import extrapolate_liquid
-from measure import compute_ratio, format_markdown_table, time_call, use_cores
-from problems import Outcome, Problem, read_rows
+import pandas as pd
+from file_fit import add_file_options, fit_file
+from measure import MIB, compute_ratio, print_header, print_row, time_call, use_cores
+from peers import convert_frame, fit_lightgbm
+from sklearn.metrics import root_mean_squared_error
+from splits import Split
 
 import streamsvm
-from streamsvm.datasets import make_thesis_data, thesis_truth, write_thesis_data
+from streamsvm.datasets import make_thesis_data, write_thesis_data
 
-METHODS = ("streamsvm", "lightgbm", "liquid")
+METHODS = ("streamsvm", "LightGBM")
+LIGHTGBM_SETTINGS = dict(objective="huber", alpha=2, learning_rate=0.5, num_leaves=63, reg_lambda=0, metric="l1")
 WARM_UP_ROWS = 100_000
 TEST_SEED = 2020
 
@@ -24,77 +27,56 @@ TEST_SEED = 2020
 class Score(NamedTuple):
     fit_seconds: float
     rmse: float
-    predict_microseconds: float | None = None  # per row
+    predict_microseconds: float  # per row
 
 
-def score_outcome(outcome: Outcome, problem: Problem) -> Score:
-    microseconds = 1e6 * outcome.predict_seconds / len(problem.y_test)
-    return Score(outcome.fit_seconds, problem.compute_rmse(outcome.prediction), microseconds)
+def score_predictor(predict, fit_seconds: float, X_test: np.ndarray | pd.DataFrame, y_test: np.ndarray) -> Score:
+    predictions, seconds = time_call(predict, X_test)
+    return Score(fit_seconds, root_mean_squared_error(y_test, predictions), 1e6 * seconds / len(y_test))
 
 
-def run_streamsvm(data: Path, X_test: np.ndarray, options: argparse.Namespace) -> Outcome:
+def run_streamsvm(data_path: Path, X_test: np.ndarray, y_test: np.ndarray, options: argparse.Namespace) -> Score:
     fit = partial(fit_file, "StreamSVR", loss="pinball", memory_budget=options.budget, n_jobs=options.cores)
-    warm_up, model_path = data.with_name("warm_up.h5"), options.save_model or data.with_name("model.h5")
-    write_thesis_data(warm_up, min(WARM_UP_ROWS, options.rows))
-    fit(warm_up, data.with_name("warm_up_model.h5"))  # compiles
-    usage = fit(data, model_path)
-    print(format_footprint_table(usage, data, model_path), end="\n\n", flush=True)
-
+    warm_up_path, model_path = data_path.with_name("warm_up.h5"), options.save_model or data_path.with_name("model.h5")
+    write_thesis_data(warm_up_path, min(WARM_UP_ROWS, options.rows))
+    fit(warm_up_path, data_path.with_name("warm_up_model.h5"))  # compiles
+    usage = fit(data_path, model_path)
     model = streamsvm.load(model_path)
     model.predict(X_test[:100])  # compiles
-    prediction, predict_seconds = time_call(model.predict, X_test)
-    return Outcome(prediction, usage.seconds, predict_seconds)
+    score = score_predictor(model.predict, usage.seconds, X_test, y_test)
+    sizes = usage.peak_bytes / MIB, model_path.stat().st_size / 1e6
+    print_row("streamsvm", *score, *sizes, len(model.regions_), float(model.regions_["gap"].max()))
+    return score
 
 
-def run_methods(data: Path, options: argparse.Namespace) -> dict[str, Score]:
-    X_test, _ = make_thesis_data(options.test_rows, random_state=TEST_SEED)
-    # Before the rows are read, as they would slow the memory sampler.
-    streamsvm_result = run_streamsvm(data, X_test, options) if "streamsvm" in options.methods else None
-    problem = Problem(*read_rows(data), X_test, thesis_truth(X_test))
-    scores = {"streamsvm": score_outcome(streamsvm_result, problem)} if streamsvm_result else {}
-    if "lightgbm" in options.methods:
-        scores["LightGBM, in memory"] = score_outcome(
-            peers.run_lightgbm_on_thesis_data(problem, options.cores), problem
-        )
-    if "liquid" in options.methods:
-        estimate = extrapolate_liquid(problem, options.leaves, options.cores, options.liquid_python)
-        scores[f"liquidSVM, extrapolated from {options.leaves} leaves"] = Score(*estimate)
-    return scores
-
-
-def format_score_table(scores: dict[str, Score]) -> str:
-    rows = [[name, *values] for name, values in scores.items()]
-    if streamsvm_result := scores.get("streamsvm"):
-        rows += [
-            [f"streamsvm / {name}", *map(compute_ratio, streamsvm_result, peer_result, strict=False)]
-            for name, peer_result in scores.items()
-            if peer_result is not streamsvm_result
-        ]
-    return format_markdown_table(["method", "fit, s", "RMSE", "predict, µs a row"], rows)
-
-
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_file_options(parser)
-    peers.add_liquid_option(parser)
-    parser.add_argument("--rows", type=int, default=13_000_000)
-    parser.add_argument("--test-rows", type=int, default=1_000_000)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["streamsvm", "lightgbm"])
-    parser.add_argument("--leaves", type=int, default=15, help="how many leaves liquidSVM trains")
-    parser.add_argument("--save-model", type=Path, help="keep streamsvm's model here")
-    options = parser.parse_args()
-    peers.check_liquid_option(parser, options)
-    return options
+def run_lightgbm(data_path: Path, X_test: np.ndarray, y_test: np.ndarray, options: argparse.Namespace) -> Score:
+    with h5py.File(data_path) as file:
+        split = Split(pd.DataFrame(file["X"][:]), file["y"][:], pd.DataFrame(X_test), y_test)
+    peer = fit_lightgbm(split, options.cores, **LIGHTGBM_SETTINGS)
+    score = score_predictor(*peer, convert_frame(split.X_test), y_test)
+    print_row("LightGBM, in memory", *score, *[None] * 4)
+    return score
 
 
 def main() -> None:
-    options = parse_options()
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_file_options(parser)
+    parser.add_argument("--rows", type=int, default=13_000_000)
+    parser.add_argument("--seed", type=int, default=0, help="of the training rows")
+    parser.add_argument("--test-rows", type=int, default=200_000)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--save-model", type=Path, help="keep streamsvm's model here")
+    options = parser.parse_args()
     use_cores(options.cores)
-    print(f"Rows: {options.rows:,}. Cores: {options.cores}. Budget: {options.budget}.\n", flush=True)
-    with TemporaryDirectory(dir=options.directory) as directory:
-        data = Path(directory, "train.h5")
-        write_thesis_data(data, options.rows)
-        print(format_score_table(run_methods(data, options)))
+    print(f"Rows: {options.rows:,}. Seed: {options.seed}. Cores: {options.cores}. Budget: {options.budget}.")
+    print_header("method", "fit, s", "RMSE", "predict, µs a row", "peak, MiB", "model, MB", "regions", "largest gap")
+    test_rows = make_thesis_data(options.test_rows, TEST_SEED, noise=False)
+    with TemporaryDirectory(dir=options.temporary_root) as directory:
+        write_thesis_data(data_path := Path(directory, "train.h5"), options.rows, options.seed)
+        runners = zip(METHODS, (run_streamsvm, run_lightgbm), strict=True)
+        scores = [run(data_path, *test_rows, options) for method, run in runners if method in options.methods]
+    if len(scores) == len(METHODS):
+        print_row("streamsvm / LightGBM", *map(compute_ratio, *scores, strict=True), *[None] * 4)
 
 
 if __name__ == "__main__":

@@ -4,39 +4,46 @@ import argparse
 
 import numpy as np
 from matplotlib.ticker import LogLocator, NullFormatter
-from problems import Problem, fit_and_predict
+from measure import print_header, print_row, time_call
+from sklearn.metrics import root_mean_squared_error
 
 from streamsvm import StreamSVR
-from streamsvm.datasets import make_thesis_data
+from streamsvm.datasets import Dataset, make_thesis_data
 from streamsvm.diagnostics.figures import BLUE, ORANGE, label_axes
-from thesis import TEST_SEED, Result, add_size_options, create_panels
+from thesis import TEST_SEED, add_plot_option, add_size_options, create_panels, save_plot
 
 HEADER = ("rows", "RMSE", "seconds", "regions", "smallest", "median", "largest", "global RMSE", "global seconds")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    add_plot_option(parser)
     add_size_options(parser, rows=(5_000, 10_000, 50_000, 100_000, 500_000, 1_000_000), seeds=3)
     parser.add_argument("--global-rows", type=int, default=10_000, help="the maximum row count for a global SVM")
 
 
-def measure_fit(problem: Problem, region_size: int | str) -> tuple[float, ...]:
+def measure_fit(training: Dataset, test: Dataset, region_size: int | str) -> tuple[float, ...]:
     model = StreamSVR("pinball", base_model=None, region_size=region_size, verbose=False)
-    outcome = fit_and_predict(model, problem)
-    owned = model.regions_["n_owned"]
-    return problem.compute_rmse(outcome.prediction), outcome.fit_seconds, len(owned), *np.quantile(owned, [0, 0.5, 1])
+    _, seconds = time_call(model.fit, *training)
+    owned, error = model.regions_["n_owned"], root_mean_squared_error(test[1], model.predict(test[0]))
+    return error, seconds, len(owned), *np.quantile(owned, [0, 0.5, 1])
 
 
-def run_experiment(options: argparse.Namespace) -> Result:
+def run_benchmark(options: argparse.Namespace) -> None:
     test = make_thesis_data(20_000, TEST_SEED, noise=False)
-    measure_fit(Problem(*make_thesis_data(5_000), *test), "auto")  # compiles
-    local_results, global_results = np.full((2, len(options.rows), options.seeds, 6), np.nan)
-    for k, n_rows in enumerate(options.rows):
-        for seed in range(options.seeds):
-            problem = Problem(*make_thesis_data(n_rows, seed), *test)
-            local_results[k, seed] = measure_fit(problem, "auto")
-            if n_rows <= options.global_rows:
-                global_results[k, seed] = measure_fit(problem, n_rows)
-    local_results, global_results = local_results.mean(axis=1), global_results.mean(axis=1)[:, :2]
+
+    def measure_mean(row_count: int, region_size: int | str) -> np.ndarray:
+        data_sets = (make_thesis_data(row_count, seed) for seed in range(options.seeds))
+        return np.mean([measure_fit(training, test, region_size) for training in data_sets], axis=0)
+
+    measure_fit(make_thesis_data(min(options.rows)), test, "auto")  # compiles
+    local_results, global_results = np.full((2, len(options.rows), 6), np.nan)
+    print_header(*HEADER)
+    for index, row_count in enumerate(options.rows):
+        local_results[index], global_cells = measure_mean(row_count, "auto"), [None, None]
+        if row_count <= options.global_rows:
+            global_results[index] = measure_mean(row_count, row_count)
+            global_cells = global_results[index, :2]
+        print_row(row_count, *local_results[index, :2], *map(round, local_results[index, 2:]), *global_cells)
 
     figure, axes = create_panels(2, 2, height=3.0)
     for column, title in enumerate(["RMSE to the truth", "Seconds to fit", "Regions"]):
@@ -49,8 +56,4 @@ def run_experiment(options: argparse.Namespace) -> Result:
     axes[3].semilogx(options.rows, local_results[:, 4], "o-", color=BLUE)
     axes[3].fill_between(options.rows, local_results[:, 3], local_results[:, 5], color=BLUE, alpha=0.2, lw=0)
     label_axes(axes[3], "Rows that a region owns: least, median, most", "training rows", "").set_ylim(bottom=0)
-    rows = [
-        (n_rows, *local_row[:2], *map(round, local_row[2:]), *(None if np.isnan(x) else x for x in global_row))
-        for n_rows, local_row, global_row in zip(options.rows, local_results, global_results, strict=True)
-    ]
-    return Result(HEADER, rows, figure)
+    save_plot(figure, options.plot)
