@@ -67,7 +67,7 @@ def main() -> None:
     for axis, locator in (axes.xaxis, LogLocator(subs=(1, 2, 5))), (axes.yaxis, MaxNLocator(steps=[1, 2, 5])):
         axis.set(major_locator=locator, major_formatter="{x:g}×", minor_formatter="")
     title = "streamsvm's defaults beside LightGBM: lower left is better"
-    label_axes(axes, title, "fit time / LightGBM's", "error / LightGBM's").legend(frameon=False)
+    label_axes(axes, title, "fit time / LightGBM's", "error / LightGBM's").legend()
     label_points(axes, [point for suite_points in points.values() for point in suite_points])
     figure.savefig(options.output, dpi=130)
 

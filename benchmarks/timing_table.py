@@ -240,7 +240,7 @@ def main() -> None:
     uses_dask = "Dask" in options.interfaces
     with open_dask_client(options.cores) if uses_dask else nullcontext() as client:
         # Compiles, and loads the code in each worker.
-        list(iter_timings(WARM_UP_ROWS, ["arrays"] + ["Dask"] * uses_dask, client, options))
+        list(iter_timings(min(WARM_UP_ROWS, *options.rows), ["arrays"] + ["Dask"] * uses_dask, client, options))
         for row_count in options.rows:
             print(f"\nSeconds for {row_count:,} rows:")
             print_header("group", "job", *options.interfaces)
