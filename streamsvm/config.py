@@ -116,6 +116,7 @@ class MetricConfig:
     round_count: int = 6  # the neighbourhoods are found again before each round
     steps_per_round: int = 12
     batches_per_step: int = 8
+    rows_per_batch: int = 500  # a smaller sample has fewer batches in a step, as they would repeat its rows
     batch_rows: int = 256
     batch_overlap: float = 0.5
     initial_spread: float = 0.5  # of all features together, in kernel widths
@@ -126,16 +127,19 @@ class MetricConfig:
     scale_rate: float = 0.2  # Adam's steps, for the logarithms of the scales, the ridge and the smoothing
     gain_power: float = 0.5  # a feature's first scale follows its gain in the trees, which is a squared effect
     kernel_rate: float = 0.3
-    max_trained_c: float = 500.0  # float32 limits the training to about this C, so a larger one is searched in float64
+    max_precise_loss: float = 1e-3  # of the target's variance: float32 limits a lower one, so it is searched in float64
     min_round_gain: float = 0.06  # after a round that gains this much, one more is added
     max_added_rounds: int = 6
     warp_rate: float = 0.06
     matrix_rate: float = 0.02
     offset_rate: float = 0.05
     moment_decay: float = 0.9
-    # With fewer anchors for each column, the steps shrink. The metric would overfit them, and they also calibrate it.
-    scale_anchors: float = 30.0
-    shape_anchors: float = 300.0  # for the warps and the matrix
+    # With fewer anchors than these for each column, the metric overfits them.
+    scale_anchors: float = 100.0  # so the scales take smaller steps
+    shape_anchors: float = 1000.0  # so do the warps and the matrix
+    low_noise: float = 0.1  # below this unexplained fraction of the variance, those two shrink with it
+    validation_anchors: float = 30.0  # with fewer, some folds are reserved for validating the metric
+    reserved_fraction: float = 0.4
     max_rank: int = 64
     max_responses: int = 16  # more outputs are projected onto random directions
     resolved_rows: int = 32  # the second start scales a feature until this many rows share a kernel width
@@ -220,6 +224,7 @@ class SearchConfig:
         (8.0, 1.4),
     )  # the error is then sensitive to the width
     large_region_size: int = 512
+    max_trained_c: float = 500.0  # float32 limits the metric's training to about this C, so a larger one is searched
     precise_c: float = 1e9  # where the search starts for nearly noise-free data
     min_c: float = 1e-4
     max_direct_c: float = 1e10  # beyond it, the rounding errors of a prediction spoil its finite differences

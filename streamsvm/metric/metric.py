@@ -18,6 +18,7 @@ from streamsvm.preprocessing.encoding import Encoding, encode_features
 from streamsvm.preprocessing.sampling import Sample
 from streamsvm.svm.problem import Hyperparameters
 from streamsvm.svm.task import Task
+from streamsvm.validation.scheme import FOLD_COUNT
 
 
 class Metric(NamedTuple):
@@ -25,6 +26,7 @@ class Metric(NamedTuple):
     matrix: np.ndarray  # as in `Regions`
     hyperparameters: Hyperparameters | None = None  # that were trained along with it, for the squared error
     straight: Metric | None = None  # for nearly noise-free data: a variant without the kinks of the warps
+    reserved_folds: tuple[int, ...] = ()  # if any, only these are free of the optimism of its training
 
     @property
     def steepness(self) -> np.ndarray:
@@ -47,11 +49,25 @@ class MetricTraining:
         self._encoding, self._ensemble, self._task, self._config = encoding, ensemble, task, config
         self._encoder = select_region_columns(encoding)
         self._straight: Parameters | None = None
+        self._reserved_folds: tuple[int, ...] = ()
         self._is_diagonal = not all(KERNELS[kernel].rotation_invariant for kernel in config.svm.kernels)
 
     def _create_objective(self, sample: Sample) -> MetricObjective:
         encoder = build_position_encoder(self._encoder, self._warps, np.arange(len(self._encoder.columns)))
+        if self._reserved_folds:
+            sample = sample.select_rows(~np.isin(sample.folds, self._reserved_folds))
         return MetricObjective(sample, encoder, self._encoding, self._ensemble, self._task, self._config)
+
+    def _select_reserved_folds(self, sample: Sample) -> tuple[int, ...]:
+        """Validation would overrate a metric that was trained on few of the same rows."""
+        config, scheme = self._config.metric, self._encoding.targets.scheme
+        folds = [member.fold for member in self._ensemble.members] if self._ensemble else range(scheme.fold_count)
+        anchor_count = np.count_nonzero(np.isin(sample.folds, folds))
+        if scheme.has_holdout or anchor_count >= config.validation_anchors * len(self._encoder.columns):
+            return ()
+        if min(len(np.unique(sample.folds)), scheme.fold_count) < FOLD_COUNT:  # the others might be a single fold
+            return ()
+        return tuple(folds[len(folds) - round(config.reserved_fraction * len(folds)) :])
 
     def train_on_uniform_sample(
         self, sample: Sample, row_count: int, is_last_part: bool, thread_count: int
@@ -59,6 +75,7 @@ class MetricTraining:
         """Try each start for a third of the rounds, and continue the better one."""
         config, statistics = self._config.metric, sample.select_rows(slice(self._config.sample.statistics_rows))
         self._warps: Warps = initialize_warps(self._encoder, encode_features(self._encoder, statistics), config)
+        self._reserved_folds = self._select_reserved_folds(sample)
         objective = self._create_objective(sample)
         start = initialize_parameters(objective, self._warps, self._ensemble is not None, self._is_diagonal, config)
         start.log_scales[:] += config.gain_power * np.log(self._measure_relevance())
@@ -91,7 +108,7 @@ class MetricTraining:
         with open_thread_map(min(thread_count, TASKS_PER_STEP)) as thread_map:
             trainer.run_rounds(objective, config.round_count, thread_map)
             trainer.parameters = simplify_parameters(trainer, objective, self._is_diagonal, config, thread_map)
-        if 0.5 / np.exp(trainer.parameters.log_kernel[0]) > config.max_trained_c:
+        if trainer.mean_square < config.max_precise_loss * objective.targets.var(axis=0).sum():
             is_number = self._encoder.columns["kind"] == NUMBER
             self._straight = straighten_warps(trainer.parameters, self._warps, is_number, objective)
         logger.info("The metric has %.4f times the base model's loss", trainer.relative_loss)
@@ -110,4 +127,5 @@ class MetricTraining:
         ridge, smoothing = np.exp(parameters.log_kernel).tolist()
         fraction, noise = float(parameters.offset_fraction[0]), self._trainer.noise
         matrix = (factors[:, None] * parameters.matrix[columns]).astype(np.float32)
-        return Metric(encoder, matrix, Hyperparameters("hyperbolic", 1.0, 0.5 / ridge, fraction, smoothing, noise))
+        hyperparameters = Hyperparameters("hyperbolic", 1.0, 0.5 / ridge, fraction, smoothing, noise)
+        return Metric(encoder, matrix, hyperparameters, reserved_folds=self._reserved_folds)

@@ -95,6 +95,8 @@ class MetricObjective:
             if folds[0] != HOLDOUT_FOLD
             else [(fold, fold % len(folds)) for fold in range(fold_count)]
         )
+        present_folds = np.unique(self.folds)
+        self.held_out = [pair for pair in self.held_out if pair[0] in present_folds] or self.held_out
         self._mean_offsets = self.offsets.mean(axis=0)
         residuals, self._robust_weights = self.targets - self._mean_offsets, np.ones(len(self.weights), np.float32)
         self.initial_noise = estimate_residual_scale(residuals[: config.sample.statistics_rows])

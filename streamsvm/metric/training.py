@@ -74,15 +74,15 @@ class MetricTrainer:
         self.initial, self.parameters, self.noise = parameters, deepcopy(parameters), objective.initial_noise
         self.relative_loss, self.round_count = 1.0, 0  # over the base model's, in the latest round
         self._config, self._rng, self._step, self._mean_loss = config, np.random.default_rng(seed), 0, 0.0
-        self._added_rounds = 0
+        self._added_rounds, self.mean_square = 0, np.inf  # of the residuals in the latest step
         self._means, self._squares = ([np.zeros_like(array) for array in parameters] for _ in range(2))
-        anchor_count = sum(np.count_nonzero(objective.folds == fold) for fold, _ in objective.held_out)
-        scale_damping, damping = np.minimum(
-            anchor_count / len(parameters.matrix) / np.array([config.scale_anchors, config.shape_anchors]), 1
-        ).tolist()
+        anchors, residuals = objective.compute_held_out_residuals()
+        noise = np.square(residuals).sum() / (len(anchors) * objective.targets.var(axis=0).sum() + 1e-30)
+        information = len(anchors) / len(parameters.matrix) / np.clip(noise / config.low_noise, 1e-6, 1)
+        damping = min(1.0, float(information) / config.shape_anchors)
         self._rates = (
             damping * config.warp_rate,
-            scale_damping * config.scale_rate,
+            min(1.0, float(information) / config.scale_anchors) * config.scale_rate,
             damping * config.matrix_rate * min(1.0, (30 / len(parameters.matrix)) ** 0.5) * (not is_diagonal),
             config.kernel_rate,
             config.offset_rate * bool(parameters.offset_fraction[0]),
@@ -94,11 +94,10 @@ class MetricTrainer:
 
     def run_rounds(self, objective: MetricObjective, last_round: int, thread_map: MapFunction) -> None:
         config = self._config
+        step_size = min(max(len(objective.folds) // config.rows_per_batch, TASKS_PER_STEP), config.batches_per_step)
         while self.round_count < last_round + self._added_rounds * (last_round == config.round_count):
-            batches = objective.draw_batches(
-                self.parameters, config.steps_per_round * config.batches_per_step, self._rng
-            )
-            size, losses, remaining = min(config.batches_per_step, len(batches)), np.zeros(2), cycle(batches)
+            batches = objective.draw_batches(self.parameters, config.steps_per_round * step_size, self._rng)
+            size, losses, remaining = min(step_size, len(batches)), np.zeros(2), cycle(batches)
             for _ in range(config.steps_per_round * bool(batches)):
                 tasks = map(list, batched(islice(remaining, size), -(-size // TASKS_PER_STEP), strict=False))
                 results = list(
@@ -112,7 +111,8 @@ class MetricTrainer:
                 ]
                 if loss > 0 and all(np.isfinite(array).all() for array in gradients):
                     self._take_step(loss, gradients)
-                    scale = estimate_residual_scale(np.concatenate([result.residuals for result in results]))
+                    residuals = np.concatenate([result.residuals for result in results])
+                    scale, self.mean_square = estimate_residual_scale(residuals), np.square(residuals).sum(1).mean()
                     self.noise, losses = self.noise**0.7 * scale**0.3, np.add(losses, (loss, base_loss))
             previous_loss, self.relative_loss = self.relative_loss, losses[0] / losses[1] if losses[1] else 1.0
             self.round_count += 1

@@ -117,11 +117,13 @@ def _write_grid(output_type: type, path: Path, batches: Batches, source: Source)
         column for column in first_batch if not (grid and column.source_column and column.name in grid.coordinate_names)
     ]
     encoders = {column.name: ArrayEncoder(column, has_gaps=selection is not None) for column in columns}
-    with _create_output(output_type, path, grid, first_batch[-1]) as output:
+    matrices = [column for column in columns if column.values.ndim == 2]
+    dimensions = {column.name: f"{column.name}_output" if len(matrices) > 1 else "output" for column in matrices}
+    with _create_output(output_type, path, grid, {dimensions[column.name]: column for column in matrices}) as output:
         for column, encoder in zip(columns, encoders.values(), strict=True):
             dtype = np.dtype(np.int8) if encoder.dtype.kind == "b" else encoder.dtype
             needs_fill = selection or dtype.kind not in "iu"
-            column_sizes = sizes | ({"output": column.values.shape[1]} if column.values.ndim == 2 else {})
+            column_sizes = sizes | ({dimensions[column.name]: column.values.shape[1]} if column.name in dimensions else {})
             output.create_variable(column.name, column_sizes, dtype, encoder.fill_value if needs_fill else None)
         for batch in chain([first_batch], batches):
             indices = cell_indices.take_rows(len(batch[0].values))
@@ -138,12 +140,12 @@ def _write_grid(output_type: type, path: Path, batches: Batches, source: Source)
 
 
 @contextmanager
-def _create_output(output_type: type, path: Path, grid: GridTable | None, prediction: ResultColumn) -> Iterator[Any]:
-    """Yield an output that holds the grid's coordinates, and the labels of the prediction's columns."""
+def _create_output(output_type: type, path: Path, grid: GridTable | None, matrices: dict[str, ResultColumn]) -> Iterator[Any]:
+    """Yield an output that holds the grid's coordinates, and each matrix's column labels along its dimension."""
     coordinates, large_names = {}, []
-    if prediction.values.ndim == 2:
-        labels = np.array(range(prediction.values.shape[1]) if prediction.labels is None else prediction.labels)
-        coordinates["output"] = ("output", labels if labels.dtype.kind in "iuf" else labels.astype(str).astype(object))
+    for dimension, matrix in matrices.items():
+        labels = np.array(range(matrix.values.shape[1]) if matrix.labels is None else matrix.labels)
+        coordinates[dimension] = (dimension, labels if labels.dtype.kind in "iuf" else labels.astype(str).astype(object))
     if grid:
         with grid.open_contents() as (arrays, _):
             for name in grid.coordinate_names:

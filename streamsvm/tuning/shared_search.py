@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -35,11 +36,18 @@ def list_region_shapes(config: FitConfig, output_count: int, row_count: int) -> 
     size, overlap = config.partition.region_size, config.partition.overlap
     defaults = config.search.region_shapes if config.loss.is_least_squares else config.search.iterative_shapes
     min_size = min(row_count // config.search.max_region_count, defaults[-1][0])
-    shapes = (RegionShape(size or max(one[0], min_size), one[1] if overlap is None else overlap) for one in defaults)
+    shapes = [RegionShape(size or max(one[0], min_size), one[1] if overlap is None else overlap) for one in defaults]
+    if size is None:  # regions that would each hold all rows are one region, with room for the rows of updates
+        whole_size = round(row_count * (1 + config.update.max_growth))
+        shapes = [one._replace(size=whole_size) if one.size < whole_size <= one.max_row_count else one for one in shapes]
     first, *others = sorted(set(shapes))
     return [
         first,
-        *(one for one in others if one.max_row_count * min(output_count, one.max_row_count) <= _MAX_REGION_VALUES),
+        *(
+            one
+            for one in others
+            if (rows := min(one.max_row_count, row_count)) * min(output_count, rows) <= _MAX_REGION_VALUES
+        ),
     ]
 
 
@@ -90,11 +98,11 @@ class _Evaluator:
         if config.svm.penalty_strength:
             self._splits = [validator.build_training_split(config.search.search_rows)]
         else:
-            self._splits = list(
-                validator.iter_near_splits(
-                    config.search.search_rows // (1 + shape.size // config.search.large_region_size)
-                )
+            splits = validator.iter_near_splits(
+                config.search.search_rows // (1 + shape.size // config.search.large_region_size)
             )
+            # Without noise, one split tells the candidates apart.
+            self._splits = list(islice(splits, 1 if validator.cell_metric.straight else None))
         self.query_count = sum(split.queries.row_count for split in self._splits)
 
     def evaluate(self, shape: RegionShape, hyperparameters: Hyperparameters) -> Candidate:
@@ -125,6 +133,14 @@ class _Evaluator:
             self.validator.task.loss.is_least_squares,
         )
 
+    def search_shapes(self, search: Search, shapes: list[RegionShape]) -> RegionShape:
+        """Continue `search` from the first shape to the next, while that gains."""
+        for shape, larger_shape in pairwise(shapes):
+            if not search.try_candidate(self.evaluate(larger_shape, search.best.hyperparameters)):
+                return shape
+            search.evaluate = partial(self.evaluate, larger_shape)
+        return shapes[-1]
+
 
 def search_hyperparameters(validator: Validator, row_count: int, thread_count: int) -> Tuning:
     config, task, svm, loss = validator.config, validator.task, validator.config.svm, validator.task.loss
@@ -132,8 +148,8 @@ def search_hyperparameters(validator: Validator, row_count: int, thread_count: i
     while len(shapes) > 1 and _estimate_work(shapes[1], row_count) <= config.search.free_work:
         del shapes[0]
     # The metric's training was this search already, unless float32 limited it or the anchors were not held out.
-    is_precise = validator.metric.straight is not None
-    is_trained = svm.is_automatic and loss.is_least_squares and not is_precise and validator.holdout is None
+    is_limited = validator.metric.straight is not None or start.C > config.search.max_trained_c
+    is_trained = svm.is_automatic and loss.is_least_squares and not is_limited and validator.holdout is None
     needs_epsilon = task.epsilon is None and loss.epsilon_fraction > 0
     if (
         (len(shapes) == 1 and is_trained)
@@ -144,29 +160,31 @@ def search_hyperparameters(validator: Validator, row_count: int, thread_count: i
     with open_thread_map(thread_count) as thread_map:
         if (evaluator := _Evaluator(validator, row_count, shapes[0], thread_map)).query_count < MIN_VALIDATION_ROWS:
             return Tuning(start, shapes[0])
-        search, shape, is_straight = evaluator.start_search(shapes[0], start), shapes[0], False
+        search = evaluator.start_search(shapes[0], start)
         if not is_trained:
             if validator.base_models is not None:
                 search.search_offset_fraction()
             search.search_kernels(svm.kernels if svm.is_learned else svm.kernels or _UNTRAINED_KERNELS)
+        shape, is_straight = evaluator.search_shapes(search, shapes[: 1 if svm.penalty_strength else None]), False
         if validator.metric.straight and svm.is_automatic and loss.is_least_squares:
-            other = _Evaluator(replace(validator, metric=validator.metric.straight), row_count, shapes[0], thread_map)
-            smooth = Hyperparameters(
-                "rbf", convert_width("rbf", measure_width(start)), config.search.precise_c, noise=start.noise
-            )
-            smooth_search = other.start_search(shape, smooth)
-            for c_step, width_step in config.search.precise_steps:
-                smooth_search.config = replace(config.search, c_step=c_step, width_step=width_step)
-                smooth_search.search_scales()
+            straight = _Evaluator(replace(validator, metric=validator.metric.straight), row_count, shapes[0], thread_map)
+            smooth_search = _search_smooth_kernel(straight, shapes[0], start)
+            smooth_shape = straight.search_shapes(smooth_search, shapes)
             if is_straight := search.try_candidate(smooth_search.best):
-                evaluator = other
-        for larger_shape in shapes[1:] * (not svm.penalty_strength):
-            if not search.try_candidate(evaluator.evaluate(larger_shape, search.best.hyperparameters)):
-                break
-            shape, search.evaluate = larger_shape, partial(evaluator.evaluate, larger_shape)
-        if not is_trained and shape != shapes[0]:
+                search, shape = smooth_search, smooth_shape
+        if not is_trained and not is_straight and shape != shapes[0]:
             search.search_scales()
     return Tuning(search.best.hyperparameters._replace(noise=search.best.noise), shape, is_straight)
+
+
+def _search_smooth_kernel(evaluator: _Evaluator, shape: RegionShape, trained: Hyperparameters) -> Search:
+    """Search the Gaussian kernel, which reaches a higher precision on noise-free data."""
+    config, gamma = evaluator.validator.config.search, convert_width("rbf", measure_width(trained))
+    search = evaluator.start_search(shape, Hyperparameters("rbf", gamma, config.precise_c, noise=trained.noise))
+    for c_step, width_step in config.precise_steps:
+        search.config = replace(search.config, c_step=c_step, width_step=width_step)
+        search.search_scales()
+    return search
 
 
 def _estimate_work(shape: RegionShape, row_count: int) -> float:
