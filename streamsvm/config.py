@@ -215,6 +215,7 @@ class SearchConfig:
     work_penalty: float = 0.01  # the fraction of the loss that a doubling of the work has to gain
     min_score: float = 1.0  # in standard errors, of a gain that replaces a candidate
     search_rows: int = 1 << 14  # that train the regions of one candidate
+    search_fraction: float = 0.02  # of all rows, if that is more: a larger fit repays a finer search
     calibration_rows: int = 1 << 17  # the same, for the combination and the intervals
     search_gap: float = 0.005
     c_step: float = 4.0

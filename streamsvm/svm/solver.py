@@ -34,6 +34,7 @@ _GAP_REDUCTION_PER_REFRESH = 1e-4
 _ROUNDS_PER_REFRESH = 50  # for each row
 _MAX_STALLS = 8
 _NUMBER_MASK = 0xFFFF
+_VARIATION_ROWS = 4
 _MAX_SATURATION_RATIO = 1.5  # about where both starts take equally many rounds
 
 
@@ -111,10 +112,13 @@ def _choose_start(gram: Gram, dual: Dual) -> tuple[np.ndarray, np.ndarray]:
     """Return coefficients and their f.
 
     Where the bounds are small beside the residuals, most coefficients end at the bound of their residual's sign. One
-    product sets them all, which coordinate descent would do two at a time.
+    product sets them all, which coordinate descent would do two at a time. Only the kernel's variation counts, as a few
+    rounds cancel its constant part.
     """
-    alpha = np.empty(len(dual.target))
-    if _fill_best_responses(dual, gram.diagonal, alpha) <= _MAX_SATURATION_RATIO:
+    alpha, weights = np.zeros((2, len(dual.target)))
+    weights[: len(weights) // 2 : max(len(weights) // (2 * _VARIATION_ROWS), 1)] = 1
+    variation = 1 - multiply_gram(gram, weights).mean() / (weights @ gram.diagonal + 1e-300)
+    if _fill_best_responses(dual, gram.diagonal, alpha) * max(variation, 1e-6) <= _MAX_SATURATION_RATIO:
         return alpha, (multiply_gram if dual.is_unbounded else multiply_without_cache)(gram, alpha)
     return np.zeros(len(alpha)), np.zeros(len(alpha))
 

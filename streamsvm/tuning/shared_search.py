@@ -98,9 +98,9 @@ class _Evaluator:
         if config.svm.penalty_strength:
             self._splits = [validator.build_training_split(config.search.search_rows)]
         else:
-            splits = validator.iter_near_splits(
-                config.search.search_rows // (1 + shape.size // config.search.large_region_size)
-            )
+            search_rows = config.search.search_rows // (1 + shape.size // config.search.large_region_size)
+            large_rows = min(int(config.search.search_fraction * row_count), validator.sample.row_count)
+            splits = validator.iter_near_splits(max(search_rows, large_rows))
             # Without noise, one split tells the candidates apart.
             self._splits = list(islice(splits, 1 if validator.cell_metric.straight else None))
         self.query_count = sum(split.queries.row_count for split in self._splits)
