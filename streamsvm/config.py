@@ -90,6 +90,7 @@ class LossSelectionConfig:
     min_unexplained_fraction: float = 0.5  # of a target beyond the gap, for it to be an outlier
     tail_level: float = 0.02  # a long tail extends to twice this quantile
     max_tail_index: float = 1.5  # Cauchy noise has 1, and Student's t with 2 degrees of freedom has 2
+    max_underfit_score: float = 2.0  # in standard errors, of how often the trees move towards the tail's targets
     min_tail_fraction: float = 0.25  # on each side: costs and counts have a heavy tail on one
 
 
@@ -212,6 +213,7 @@ class SearchConfig:
     free_work: float = 3e7  # in kernel entries: the search starts at the largest shape that needs no more
     fixed_work: float = 3e8  # of the other stages, in the same units
     row_work: float = 1e3  # the same, for each row
+    node_work: float = 0.02  # for each row and each node of the base model, where the regions have offsets
     work_penalty: float = 0.01  # the fraction of the loss that a doubling of the work has to gain
     min_score: float = 1.0  # in standard errors, of a gain that replaces a candidate
     search_rows: int = 1 << 14  # that train the regions of one candidate
@@ -230,6 +232,7 @@ class SearchConfig:
     min_c: float = 1e-4
     max_direct_c: float = 1e10  # beyond it, the rounding errors of a prediction spoil its finite differences
     max_iterative_c: float = 1e4
+    min_region_score: float = 2.0  # higher than `min_score`, as the combination was fitted to the same rows
     min_region_gain: float = 0.001  # of the loss, without which the base model predicts alone
 
 
@@ -258,6 +261,7 @@ class IntervalConfig:
 class UpdateConfig:
     max_growth: float = 0.05  # of the rows since the shared stages were fitted: more would lower the error noticeably
     max_score: float = 2.0  # in standard errors, of the new rows' excess loss or of their intervals' coverage
+    latest_rows: int = 200  # of the updates, that stand for new rows where the last batch has fewer
     coverage: float = 0.9  # at which the intervals are tested
 
 
@@ -282,6 +286,11 @@ class FitConfig:
     combination: CombinationConfig = CombinationConfig()
     intervals: IntervalConfig = IntervalConfig()
     update: UpdateConfig = UpdateConfig()
+
+    @property
+    def requires_regions(self) -> bool:
+        """Whether the user specified a property of the regions, which then stay even without a gain."""
+        return not self.svm.is_automatic or bool(self.partition.region_size or self.partition.boxes)
 
 
 @dataclass(frozen=True)

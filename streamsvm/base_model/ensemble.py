@@ -7,6 +7,7 @@ import numpy as np
 
 from streamsvm._utils.logs import logger
 from streamsvm._utils.threads import MapFunction, open_thread_map
+from streamsvm._utils.weighted_statistics import compute_weighted_quantiles
 from streamsvm.base_model.blocks import FAR_MEMBER_COUNT, ORDER_NAMES, BlockKeys, Blocks, detect_blocks
 from streamsvm.base_model.boosting import fit_boosted_trees, plan_boosting
 from streamsvm.base_model.linear import fit_linear_term
@@ -120,6 +121,14 @@ def _fit_member(
     return Member(sum_base_models([linear, trees], [1, 1]), fold, len(trees.roots), penalty, gains), scores
 
 
+def _estimate_shrunken_means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the weighted mean of each row of `values`, as far as it exceeds its standard error."""
+    fractions = weights / np.abs(weights).sum(dtype=np.float64)
+    means = values @ fractions
+    variances = np.square(values - means[:, None]) @ np.square(fractions)
+    return means * (1 - variances / (np.square(means) + 1e-300)).clip(min=0)
+
+
 class _EnsembleFitter:
     def __init__(self, sample: BinnedSample, task: Task, config: FitConfig, thread_map: MapFunction) -> None:
         self._sample, self._task, self._config, self._thread_map = sample, task, config, thread_map
@@ -154,23 +163,31 @@ class _EnsembleFitter:
 
     def build_ensemble(self) -> Ensemble:
         """Held-out rows give the weight of the members. The intercepts reproduce the training rows' totals."""
-        task, rows, (indices, scores) = self._task, self._sample.rows, self.get_held_out_scores()
+        task, rows, (held_out, scores) = self._task, self._sample.rows, self.get_held_out_scores()
         is_training, stride = (
             (rows.folds != HOLDOUT_FOLD) & (rows.weights != 0),
             -(-scores.size // _MAX_STACKING_VALUES),
         )
         y, weights = rows.y[:, is_training], rows.weights[is_training].astype(np.float64)
         constant = task.fit_link_constant(y, weights)
-        inputs, indices = (scores[:, ::stride] - constant[:, None])[None], indices[::stride]
+        inputs, indices = (scores[:, ::stride] - constant[:, None])[None], held_out[::stride]
         stacker = Stacker(
             task, self._config.combination, inputs, rows.y[:, indices], rows.weights[indices], constant[:, None]
         )
         stack = stacker.fit_stack([Stack(np.ones(1), np.zeros(task.output_count))])
         weight = float(stack.weights[0])
         intercepts = (1 - weight) * constant + stack.intercepts
+        mean_scores = weight / len(self._members) * self._score_sums + intercepts[:, None]
+        held_out_scores, held_out_weights = weight * scores + intercepts[:, None], rows.weights[held_out]
         if task.loss.estimates_mean:
-            means = weight / len(self._members) * self._score_sums[:, is_training] + intercepts[:, None]
-            intercepts += match_totals(task, means, weights, task.expand_targets(y) @ weights, self._config.combination)
+            totals = task.expand_targets(y) @ weights
+            if not task.has_residuals:  # a nonlinear link gives new rows other totals than the rows that trees fit
+                excess = np.subtract(*map(task.compute_expected_targets, (held_out_scores, mean_scores[:, held_out])))
+                totals -= weights.sum() * _estimate_shrunken_means(excess, held_out_weights)
+            intercepts += match_totals(task, mean_scores[:, is_training], weights, totals, self._config.combination)
+        elif task.loss.has_level and task.loss.is_robust:  # the smoothing of the loss shifts a quantile
+            for output, residuals in enumerate(rows.y[:, held_out] - held_out_scores):
+                intercepts[output] += compute_weighted_quantiles(residuals, held_out_weights, task.levels)[output]
         logger.info(
             "Fitted members of %s trees, with a weight of %.3f", [one.round_count for one in self._members], weight
         )

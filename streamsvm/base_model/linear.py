@@ -10,6 +10,7 @@ from streamsvm.svm.task import Task
 
 _MAX_DESIGN_VALUES = 1 << 21
 _MAX_NEWTON_STEPS = 4
+_MIN_RELATIVE_SPREAD = 1e-5  # float32 sums err by less
 _MIN_STEP_GAIN = 0.002  # of the held-out loss
 _PENALTIES = 8.0 ** np.arange(2, -8, -1)  # relative to the total curvature; a term without gain is omitted
 
@@ -59,9 +60,9 @@ def _fit_coefficients(
     )
     centres = design.mean(axis=1, keepdims=True)
     # By its standard deviation alone, a rare indicator would be penalised too little.
-    scales = np.maximum(design.std(axis=1, keepdims=True), np.ptp(design, axis=1, keepdims=True) / 16) + np.float32(
-        1e-30
-    )
+    scales = np.maximum(design.std(axis=1, keepdims=True), np.ptp(design, axis=1, keepdims=True) / 16)
+    # A feature that varies only in other rows must not turn a rounding error into its coefficient.
+    scales[scales <= _MIN_RELATIVE_SPREAD * np.abs(centres)] = np.inf
     for array in (design, held_out):
         array -= centres
         array /= scales

@@ -31,7 +31,7 @@ def has_outlying_residuals(
     for half in (halves == 0, halves == 1):  # an outlier shifts all scores of the other half
         residuals[half] -= np.median(residuals[half])
     is_unexplained = np.abs(residuals).max() > config.min_unexplained_fraction * threshold
-    return bool(is_unexplained or (threshold == np.inf and _has_no_mean(residuals, config)))
+    return bool(is_unexplained or (threshold == np.inf and _has_no_mean(y, residuals, config)))
 
 
 def _find_gap(deviations: np.ndarray, config: LossSelectionConfig) -> float:
@@ -41,10 +41,14 @@ def _find_gap(deviations: np.ndarray, config: LossSelectionConfig) -> float:
     return float(tail[1:][tail[1:] > config.outlier_gap * tail[:-1]].min(initial=np.inf))
 
 
-def _has_no_mean(residuals: np.ndarray, config: LossSelectionConfig) -> bool:
-    """Whether the residuals have a Cauchy-like tail on both sides."""
-    threshold, *tail = residuals[np.argsort(np.abs(residuals))[-int(2 * np.sqrt(len(residuals))) :]]
-    is_two_sided = config.min_tail_fraction <= np.mean(np.array(tail) > 0) <= 1 - config.min_tail_fraction
-    # Hill's estimate of the tail index is the inverse of this mean.
-    is_heavy = threshold and np.log(np.abs(tail / threshold)).mean() > 1 / config.max_tail_index
-    return bool(len(residuals) >= 4 * config.min_rows and is_two_sided and is_heavy)
+def _has_no_mean(y: np.ndarray, residuals: np.ndarray, config: LossSelectionConfig) -> bool:
+    """Whether the residuals have a Cauchy-like tail on both sides, which is not the remainder of a large effect."""
+    first, *rows = np.argsort(np.abs(residuals))[-int(2 * np.sqrt(len(residuals))) :]
+    if len(residuals) < 4 * config.min_rows or not residuals[first]:
+        return False
+    tail, predictions = residuals[rows], (y - residuals)[rows]
+    is_two_sided = config.min_tail_fraction <= np.mean(tail > 0) <= 1 - config.min_tail_fraction
+    sizes = np.log(np.abs(tail / residuals[first]))  # Hill's estimate of the tail index is the inverse of their mean
+    is_underfitted = sizes @ np.sign(tail * predictions) > config.max_underfit_score * np.linalg.norm(sizes)
+    is_heavy = sizes.mean() * config.max_tail_index > 1 + len(sizes) ** -0.5  # by one standard error
+    return bool(is_two_sided and is_heavy and not is_underfitted)

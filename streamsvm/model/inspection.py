@@ -68,12 +68,16 @@ def compute_importances(predictor: Predictor) -> np.ndarray:
     values, probabilities, _ = background = predictor.model.background
     rows = background.get_rows()
     rows = np.tile(rows, (-(-values.shape[1] // len(rows)), 1))
-    baseline, changes = predictor.compute_scores(rows), np.zeros(len(values))
+    changes = np.zeros(len(values))
     for feature in range(len(changes)):
         changed, indices = rows.copy(), np.resize(np.flatnonzero(probabilities[feature]), len(rows))
+        # The rows' own values are no baseline: so few rows misstate the frequency of a rare value.
+        changed[:, feature] = values[feature, np.searchsorted(probabilities[feature].cumsum(), 0.5)]
+        baseline = predictor.compute_scores(changed)
         changed[:, feature] = values[feature, indices]
         weights = probabilities[feature, indices] / np.bincount(indices)[indices]
-        changes[feature] = np.sqrt(weights @ np.square(predictor.compute_scores(changed) - baseline).sum(axis=1))
+        differences = predictor.compute_scores(changed) - baseline
+        changes[feature] = np.sqrt(weights @ np.square(differences - weights @ differences).sum(axis=1))
     return changes / (changes.sum() or 1.0)
 
 

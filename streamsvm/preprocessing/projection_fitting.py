@@ -81,7 +81,9 @@ def fit_projection(data: TrainingData, fit_config: FitConfig) -> TrainingProject
     frequent = _find_largest(counts, config.frequent_column_count)
     # The smallest effect over the folds, so that no single fold selects a column.
     effects = np.maximum(fold_weights.min(axis=0), -fold_weights.max(axis=0)).max(axis=1) * spreads
-    effects[counts < config.min_useful_column_rows] = effects[frequent] = 0
+    fold_counts = [np.bincount(rows[folds == fold].indices, minlength=rows.shape[1]) for fold in range(FOLD_COUNT)]
+    is_rare = np.min(fold_counts, axis=0)[columns] < config.min_useful_column_rows / FOLD_COUNT
+    effects[is_rare] = effects[frequent] = 0
     useful = _find_largest(effects, min(config.useful_column_count, np.count_nonzero(effects > 0)))
     all_weights = np.hstack([score_weights, components])
     projection = Projection(

@@ -123,7 +123,9 @@ def _write_grid(output_type: type, path: Path, batches: Batches, source: Source)
         for column, encoder in zip(columns, encoders.values(), strict=True):
             dtype = np.dtype(np.int8) if encoder.dtype.kind == "b" else encoder.dtype
             needs_fill = selection or dtype.kind not in "iu"
-            column_sizes = sizes | ({dimensions[column.name]: column.values.shape[1]} if column.name in dimensions else {})
+            column_sizes = sizes | (
+                {dimensions[column.name]: column.values.shape[1]} if column.name in dimensions else {}
+            )
             output.create_variable(column.name, column_sizes, dtype, encoder.fill_value if needs_fill else None)
         for batch in chain([first_batch], batches):
             indices = cell_indices.take_rows(len(batch[0].values))
@@ -140,12 +142,17 @@ def _write_grid(output_type: type, path: Path, batches: Batches, source: Source)
 
 
 @contextmanager
-def _create_output(output_type: type, path: Path, grid: GridTable | None, matrices: dict[str, ResultColumn]) -> Iterator[Any]:
+def _create_output(
+    output_type: type, path: Path, grid: GridTable | None, matrices: dict[str, ResultColumn]
+) -> Iterator[Any]:
     """Yield an output that holds the grid's coordinates, and each matrix's column labels along its dimension."""
     coordinates, large_names = {}, []
     for dimension, matrix in matrices.items():
         labels = np.array(range(matrix.values.shape[1]) if matrix.labels is None else matrix.labels)
-        coordinates[dimension] = (dimension, labels if labels.dtype.kind in "iuf" else labels.astype(str).astype(object))
+        coordinates[dimension] = (
+            dimension,
+            labels if labels.dtype.kind in "iuf" else labels.astype(str).astype(object),
+        )
     if grid:
         with grid.open_contents() as (arrays, _):
             for name in grid.coordinate_names:

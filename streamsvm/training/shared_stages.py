@@ -155,8 +155,9 @@ def search_shared_hyperparameters(context: FitContext, validator: Validator) -> 
 
 @stage("validation")
 def validate_shared_results(context: FitContext, validator: Validator, tuning: Tuning) -> Validation:
-    data = context.data
-    first_latest_row = data.row_count - data.training_batches[-1].row_count or data.row_count
+    data, batches = context.data, context.data.training_batches
+    latest_rows = max(batches[-1].row_count, context.config.update.latest_rows)
+    first_latest_row = max(data.row_count - latest_rows, batches[0].row_count)
     return _run_validator(
         context, "Validating", partial(validate_model, validator, tuning, data.schema, first_latest_row)
     )

@@ -70,9 +70,10 @@ def fit_combination(
         100 - 100 * losses.sum() / (base_losses.sum() or 1),
         combined,
     )
-    is_requested = not config.svm.is_automatic or config.partition.region_size or config.partition.boxes
-    search = replace(config.search, work_penalty=config.search.min_region_gain)
-    is_kept = combination.uses_regions and (is_requested or is_improvement(losses, base_losses, 2.0, search))
+    search = replace(
+        config.search, work_penalty=config.search.min_region_gain, min_score=config.search.min_region_score
+    )
+    is_kept = combination.uses_regions and (config.requires_regions or is_improvement(losses, base_losses, 2.0, search))
     return combined if is_kept else base_alone
 
 
@@ -91,7 +92,7 @@ def _fit_near_stack(scores: OutOfFoldScores, has_base_model: bool, task: Task, c
         totals = np.bincount(y[0].astype(np.intp), weights, task.class_count).clip(min=0) + np.abs(weights).mean()
         scales = config.combination.probability_scale * np.minimum(totals / totals.sum(), 1 / task.class_count)
         inputs, starts = [base, local, compute_log_probabilities(local, scales)], [(0.0, 0.0, 1.0)]
-    starts = [(1.0, 0.0, 0.0)] * has_base_model + starts
+    starts = [(1.0, 0.0, 0.0)] * (has_base_model and not config.requires_regions) + starts
     stacks = [Stack(np.array(start[: len(inputs)]), np.zeros(len(constant))) for start in starts]
     stacker = Stacker(task, config.combination, np.array(inputs), y, weights)
     stack = stacker.fit_stack(stacks)

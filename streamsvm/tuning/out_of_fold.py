@@ -97,7 +97,11 @@ class Validator:
         folds = (
             [member.fold for member in ensemble.members] if ensemble else range(self.encoding.targets.scheme.fold_count)
         )
-        masks = ((member, sample.folds == fold) for member, fold in enumerate(folds) if fold in (self.metric.reserved_folds or folds))
+        masks = (
+            (member, sample.folds == fold)
+            for member, fold in enumerate(folds)
+            if fold in (self.metric.reserved_folds or folds)
+        )
         valid_masks = ((member, mask) for member, mask in masks if mask.any() and not mask.all())
         for member, mask in islice(valid_masks, max(round(row_count / sample.row_count), 1)):
             yield self._build_split(sample.select_rows(~mask), sample.select_rows(mask), ensemble, member, False)

@@ -39,7 +39,9 @@ def list_region_shapes(config: FitConfig, output_count: int, row_count: int) -> 
     shapes = [RegionShape(size or max(one[0], min_size), one[1] if overlap is None else overlap) for one in defaults]
     if size is None:  # regions that would each hold all rows are one region, with room for the rows of updates
         whole_size = round(row_count * (1 + config.update.max_growth))
-        shapes = [one._replace(size=whole_size) if one.size < whole_size <= one.max_row_count else one for one in shapes]
+        shapes = [
+            one._replace(size=whole_size) if one.size < whole_size <= one.max_row_count else one for one in shapes
+        ]
     first, *others = sorted(set(shapes))
     return [
         first,
@@ -103,6 +105,8 @@ class _Evaluator:
             splits = validator.iter_near_splits(max(search_rows, large_rows))
             # Without noise, one split tells the candidates apart.
             self._splits = list(islice(splits, 1 if validator.cell_metric.straight else None))
+        members = validator.base_models.near.members if validator.base_models else ()
+        self._offset_work = config.search.node_work * sum(len(member.model.nodes) for member in members)
         self.query_count = sum(split.queries.row_count for split in self._splits)
 
     def evaluate(self, shape: RegionShape, hyperparameters: Hyperparameters) -> Candidate:
@@ -118,7 +122,8 @@ class _Evaluator:
         losses = queries.weights * (
             task.loss.compute_validation_losses(y, scores, np.array(task.levels)) + results[0].penalty
         )
-        work = config.fixed_work + self._row_count * (config.row_work + results[0].work)
+        row_work = config.row_work + results[0].work + self._offset_work * (hyperparameters.offset_fraction > 0)
+        work = config.fixed_work + self._row_count * row_work
         logger.debug("%s with %s has the loss %.6g and the work %.3g", hyperparameters, shape, losses.mean(), work)
         return Candidate(hyperparameters, losses, work, estimate_residual_scale(y - scores))
 
@@ -148,7 +153,7 @@ def search_hyperparameters(validator: Validator, row_count: int, thread_count: i
     while len(shapes) > 1 and _estimate_work(shapes[1], row_count) <= config.search.free_work:
         del shapes[0]
     # The metric's training was this search already, unless float32 limited it or the anchors were not held out.
-    is_limited = validator.metric.straight is not None or start.C > config.search.max_trained_c
+    is_limited = validator.metric.straight is not None or config.search.max_trained_c < start.C
     is_trained = svm.is_automatic and loss.is_least_squares and not is_limited and validator.holdout is None
     needs_epsilon = task.epsilon is None and loss.epsilon_fraction > 0
     if (
@@ -161,13 +166,17 @@ def search_hyperparameters(validator: Validator, row_count: int, thread_count: i
         if (evaluator := _Evaluator(validator, row_count, shapes[0], thread_map)).query_count < MIN_VALIDATION_ROWS:
             return Tuning(start, shapes[0])
         search = evaluator.start_search(shapes[0], start)
-        if not is_trained:
+        if is_trained:
+            search.try_changes(offset_fraction=0.0)
+        else:
             if validator.base_models is not None:
                 search.search_offset_fraction()
             search.search_kernels(svm.kernels if svm.is_learned else svm.kernels or _UNTRAINED_KERNELS)
         shape, is_straight = evaluator.search_shapes(search, shapes[: 1 if svm.penalty_strength else None]), False
         if validator.metric.straight and svm.is_automatic and loss.is_least_squares:
-            straight = _Evaluator(replace(validator, metric=validator.metric.straight), row_count, shapes[0], thread_map)
+            straight = _Evaluator(
+                replace(validator, metric=validator.metric.straight), row_count, shapes[0], thread_map
+            )
             smooth_search = _search_smooth_kernel(straight, shapes[0], start)
             smooth_shape = straight.search_shapes(smooth_search, shapes)
             if is_straight := search.try_candidate(smooth_search.best):

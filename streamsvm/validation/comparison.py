@@ -4,7 +4,7 @@ import numpy as np
 
 from streamsvm.config import SearchConfig
 
-_TOTAL_CLIP_LEVEL = 0.999  # an outlier's loss, which no candidate changes much, must not dwarf every gain
+_TOTAL_CLIP_LEVEL = 0.99  # an outlier's loss, which no candidate changes much, must not dwarf every gain
 
 
 def is_improvement(new_losses: np.ndarray, old_losses: np.ndarray, work_ratio: float, config: SearchConfig) -> bool:

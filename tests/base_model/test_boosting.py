@@ -96,7 +96,7 @@ def make_step_data():
 def fit_trees(points, y, round_count=None):
     sample, config = bin_rows(points, y), BoostingConfig(learning_rate=0.2, min_leaves=8, max_leaves=8)
     scores, rng = np.zeros_like(sample.rows.y), np.random.default_rng(0)
-    return fit_boosted_trees(sample, make_task(), config, sample.rows.folds == 0, scores, rng, round_count)
+    return fit_boosted_trees(sample, make_task(), config, sample.rows.folds == 0, scores, rng, round_count)[0]
 
 
 def traverse_trees(model, point):

@@ -341,6 +341,14 @@ def test_rare_flags_with_large_effects_have_their_importance(rng):
     np.testing.assert_allclose(fit_regressor(X, y).feature_importances_, spreads / spreads.sum(), atol=0.06)
 
 
+def test_flags_that_vary_in_one_training_row_do_not_decide_the_predictions(rng):
+    X, X_test = rng.normal(size=(2, 200, 2))
+    flags = np.eye(200)[:, :20] * 0.7 + 0.1
+    y, test_flags = X @ [2, -1] + rng.normal(0, 0.1, 200), rng.permutation(flags)
+    predicted = fit_regressor(np.hstack([X, flags]), y).predict(np.hstack([X_test, test_flags]))
+    assert np.abs(predicted - X_test @ [2, -1]).max() < 1
+
+
 def test_linear_kernel_extrapolates(rng):
     X, X_test = rng.random((400, 2)), np.array([[4, 0.5], [0.5, -9]])
     model = StreamSVR(kernel="linear").fit(X, X @ [3, -1] + rng.normal(0, 0.05, len(X)))

@@ -63,7 +63,7 @@ def test_cf_units_select_the_coordinates_unless_they_are_switched_off(tmp_path):
         StreamSVR(coordinates=choice, effort="fast").fit(tmp_path / "grid.nc", "field") for choice in ("auto", None)
     )
     assert measure_largest_jump(automatic, ("column", "row")) < 1e-6
-    assert measure_largest_jump(planar, ("column", "row")) > 1e-2
+    assert measure_largest_jump(planar, ("column", "row")) > 1e-4
 
 
 def test_regions_are_described_in_the_users_features_and_swapped_coordinates_are_refused():

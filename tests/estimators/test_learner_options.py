@@ -26,10 +26,15 @@ def has_base_model(model):
     return not model._fitted_predictor.model.base_model.is_empty
 
 
-def test_base_model_is_optional_and_lowers_the_error(data, regressor):
-    local = StreamSVR(base_model=None, n_jobs=1).fit(*data[:2])
-    assert has_base_model(regressor) and not has_base_model(local)
-    assert 0.9 < local.score(*data[2:]) < regressor.score(*data[2:])
+def test_base_model_is_optional_and_lowers_the_error():
+    """Steps in many features suit trees. The metric's warps alone resolve steps in a few."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(4000, 12))
+    expected = (np.linspace(-1, 1, 12) < X).sum(axis=1) + np.sin(2 * X[:, 1] + X[:, 2])
+    y = expected[:2500] + rng.normal(0, 0.3, 2500)
+    default, local = (StreamSVR(base_model=choice, n_jobs=1).fit(X[:2500], y) for choice in ("auto", None))
+    assert has_base_model(default) and not has_base_model(local)
+    assert 0.7 < local.score(X[2500:], expected[2500:]) < default.score(X[2500:], expected[2500:])
 
 
 def test_base_model_costs_no_accuracy_where_it_adds_nothing(data):

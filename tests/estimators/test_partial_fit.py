@@ -3,6 +3,7 @@
 import pickle
 import re
 import shutil
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -255,7 +256,6 @@ def test_rows_beyond_the_training_range_are_learned(tmp_path, direction):
     np.testing.assert_allclose(model.predict(X[1:-10:2]), y[1:-10:2], atol=0.15)
 
 
-@pytest.mark.filterwarnings("ignore:.*counts as missing")
 @pytest.mark.parametrize("change", ["category", "missing value", "range", "relevant feature"])
 def test_few_rows_of_a_new_kind_are_learned_as_by_a_fit_on_all_rows(tmp_path, change):
     rng = np.random.default_rng(0)
@@ -266,6 +266,7 @@ def test_few_rows_of_a_new_kind_are_learned_as_by_a_fit_on_all_rows(tmp_path, ch
     X.loc[is_new, column] = values
     StreamSVR(work_dir=tmp_path).fit(X[:1000], y[:1000]).save(tmp_path / "model.h5")
     model = load(tmp_path / "model.h5").set_params(work_dir=tmp_path).partial_fit(X[1000:1045], y[1000:1045])
+    warnings.filterwarnings("ignore", ".*counts as missing")  # as it is in every new row
     error, expected_error = (
         root_mean_squared_error(y[1045:], one.predict(X[1045:])) for one in (model, StreamSVR().fit(X[:1045], y[:1045]))
     )

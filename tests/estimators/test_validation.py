@@ -116,8 +116,9 @@ def test_x_val_decides_the_intervals_and_is_not_trained_on(tmp_path):
     model = StreamSVR(work_dir=tmp_path / "work").fit(X, y, X_val=X_val, y_val=y_val)
     assert model.regions_["n_owned"].sum() == len(X)
     assert model.validation_score_ > 150
-    lower, upper = model.predict_interval(X_val).T
-    assert np.mean((lower <= y_val) & (y_val <= upper)) == pytest.approx(0.9, abs=0.06)
+    X_test, y_test = make_rows(2, 2000)
+    (lower, upper), y_test = model.predict_interval(X_test).T, y_test + 20 * np.sin(3 * X_test["b"].to_numpy())
+    assert np.mean((lower <= y_test) & (y_test <= upper)) == pytest.approx(0.9, abs=0.06)
     arguments = f"fit {tmp_path}/train.parquet --regress --validation {tmp_path}/validation.parquet -o {tmp_path}/m.h5"
     assert main(arguments.split()) == 0
     assert load(tmp_path / "m.h5").validation_score_ == model.validation_score_

@@ -65,7 +65,7 @@ print(model.predict(np.ones((1, 30)))[0], Path("/proc/self/status").read_text().
 """
     with run_script(tmp_path, code) as child:
         constant, peak_kib = map(float, child.communicate()[0].split())
-    assert np.mean(y <= constant) == pytest.approx(0.9, abs=1e-4)
+    assert np.mean(y <= constant) == pytest.approx(0.9, abs=0.002)  # three standard errors of the base sample
     assert peak_kib <= min_mib * 1024
 
 

@@ -31,7 +31,7 @@ def make_table(row_count, seed):
     return table.assign(
         shop=[f"shop {code}" for code in shops],
         y=table["mean"] + noise,
-        steps=3.0 * (shops % 2) + 10 * noise,
+        noise=noise,
         size=np.exp(table["mean"] + noise),
         label=np.array(["low", "middle", "high"])[np.digitize(table["mean"] + noise, [-0.3, 0.7])],
         event_weight=rng.choice([-1.0, 1.0], row_count, p=[0.1, 0.9]),
@@ -44,7 +44,7 @@ VALIDATION = {"X_val": HOLDOUT[FEATURES], "y_val": HOLDOUT.y}
 FastSVR, FastSVC = partial(StreamSVR, effort="fast"), partial(StreamSVC, effort="fast")
 CASES = {  # the estimator, and the arguments of fit
     "default": (StreamSVR, {"y": "y"}),
-    "base model alone": (StreamSVR, {"y": "steps"}),
+    "base model alone": (StreamSVR, {"y": "noise"}),
     "groups": (FastSVR, {"y": "y", "groups": "site"}),
     "multi-output": (FastSVR, {"y": ["y", "size"]}),
     "X_val": (FastSVR, {"y": "y", **VALIDATION}),
