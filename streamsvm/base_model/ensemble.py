@@ -122,11 +122,11 @@ def _fit_member(
 
 
 def _estimate_shrunken_means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return the weighted mean of each row of `values`, as far as it exceeds its standard error."""
+    """Return the weighted mean of each row of `values`, as far as it exceeds two standard errors."""
     fractions = weights / np.abs(weights).sum(dtype=np.float64)
     means = values @ fractions
     variances = np.square(values - means[:, None]) @ np.square(fractions)
-    return means * (1 - variances / (np.square(means) + 1e-300)).clip(min=0)
+    return means * (1 - 4 * variances / (np.square(means) + 1e-300)).clip(min=0)
 
 
 class _EnsembleFitter:
@@ -182,7 +182,9 @@ class _EnsembleFitter:
         if task.loss.estimates_mean:
             totals = task.expand_targets(y) @ weights
             if not task.has_residuals:  # a nonlinear link gives new rows other totals than the rows that trees fit
-                excess = np.subtract(*map(task.compute_expected_targets, (held_out_scores, mean_scores[:, held_out])))
+                # The reflection cancels the gain in the expected target that a single member's variance causes.
+                reflected_scores = 2 * mean_scores[:, held_out] - held_out_scores
+                excess = np.subtract(*map(task.compute_expected_targets, (held_out_scores, reflected_scores))) / 2
                 totals -= weights.sum() * _estimate_shrunken_means(excess, held_out_weights)
             intercepts += match_totals(task, mean_scores[:, is_training], weights, totals, self._config.combination)
         elif task.loss.has_level and task.loss.is_robust:  # the smoothing of the loss shifts a quantile

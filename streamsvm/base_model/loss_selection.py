@@ -27,7 +27,9 @@ def has_outlying_residuals(
     rows, y = sample.select_rows(is_used), deviations[is_used]
     task, points = Task(fit_config.loss, 0, (0.5,)), encode_features(encoder, rows)
     halves, weights = assign_halves(rows), np.ones(len(y))
-    residuals = y - cross_fit_trees(points, y[None], weights, halves, task, config.boosting, thread_count)[1][0]
+    # Without a gap to explain, the tails are clipped, as they would stop the boosting before it has fitted the signal.
+    fitted_y = y.clip(2 * low, 2 * high) if threshold == np.inf else y
+    residuals = y - cross_fit_trees(points, fitted_y[None], weights, halves, task, config.boosting, thread_count)[1][0]
     for half in (halves == 0, halves == 1):  # an outlier shifts all scores of the other half
         residuals[half] -= np.median(residuals[half])
     is_unexplained = np.abs(residuals).max() > config.min_unexplained_fraction * threshold

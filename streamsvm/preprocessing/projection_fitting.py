@@ -68,6 +68,7 @@ def fit_projection(data: TrainingData, fit_config: FitConfig) -> TrainingProject
     spreads = np.sqrt(np.maximum(mean_squares - np.square(means), 0))
     components = _fit_components(X, counts, config.component_count, seed)
     linear_weights, penalty = _fit_fold_weights(X, responses, weights, folds, is_classification)
+    is_significant = _find_significant_columns(X, responses, weights)
     del X
     if sample.row_count < data.row_count:
         arguments = columns, factors, mean_squares, weight_unit, encode_targets, penalty, is_classification
@@ -81,9 +82,7 @@ def fit_projection(data: TrainingData, fit_config: FitConfig) -> TrainingProject
     frequent = _find_largest(counts, config.frequent_column_count)
     # The smallest effect over the folds, so that no single fold selects a column.
     effects = np.maximum(fold_weights.min(axis=0), -fold_weights.max(axis=0)).max(axis=1) * spreads
-    fold_counts = [np.bincount(rows[folds == fold].indices, minlength=rows.shape[1]) for fold in range(FOLD_COUNT)]
-    is_rare = np.min(fold_counts, axis=0)[columns] < config.min_useful_column_rows / FOLD_COUNT
-    effects[is_rare] = effects[frequent] = 0
+    effects[(counts < config.min_useful_column_rows) | ~is_significant] = effects[frequent] = 0
     useful = _find_largest(effects, min(config.useful_column_count, np.count_nonzero(effects > 0)))
     all_weights = np.hstack([score_weights, components])
     projection = Projection(
@@ -96,6 +95,13 @@ def fit_projection(data: TrainingData, fit_config: FitConfig) -> TrainingProject
     )
     # Every fold's scores are centred alike. An intercept would reveal the mean target of the fold that it left out.
     return TrainingProjection(projection, fold_weights, -np.einsum("j,fjk->fk", means, fold_weights), targets.scheme)
+
+
+def _find_significant_columns(X: Any, responses: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A column that is selected for a chance correlation with the target would mislead validation."""
+    terms = weights[:, None] * (responses - np.average(responses, 0, weights))
+    scores = np.square(X.T @ terms) / (X.power(2).T @ np.square(terms) + 1e-300)
+    return scores.max(axis=1) > 2 * np.log(scores.size)
 
 
 def _find_largest(values: np.ndarray, count: Any) -> np.ndarray:

@@ -22,6 +22,7 @@ class Task:
     levels: tuple[float, ...]  # a multi-output task has 0.5 for each target
     target_count: int = 1
     epsilon: float | None = None  # in encoded target units; None is automatic
+    floors: tuple[float, ...] = (-np.inf,)  # of each target: no prediction is lower
 
     @property
     def output_count(self) -> int:

@@ -42,10 +42,11 @@ class MetricResult(NamedTuple):
 
 
 def build_task(encoding: Encoding, config: FitConfig) -> Task:
-    loss, factors = config.loss, encoding.targets.scales.factors
+    loss, factors = config.loss, (scales := encoding.targets.scales).factors
     loss = loss if encoding.loss_name == loss.name else find_loss(encoding.loss_name, loss.is_classification)
     epsilon = None if config.svm.epsilon is None else config.svm.epsilon * float(factors[0])
-    return Task(loss, len(encoding.targets.class_weights), config.levels, len(factors), epsilon)
+    floors = tuple(scales.encode_values(scales.minima).tolist())
+    return Task(loss, len(encoding.targets.class_weights), config.levels, len(factors), epsilon, floors)
 
 
 @stage("encoding")

@@ -12,6 +12,7 @@ from streamsvm.svm.task import Task
 
 _MAX_STEPS = 20
 _MAX_HALVINGS = 8
+_MAX_FLOOR_STEPS = 6
 _MIN_STEP_GAIN = 0.02  # in units of one row's loss
 _OUTLIER_SCALES = 1e3  # targets beyond this many scales are moved closer, which changes a robust loss by a constant
 
@@ -108,10 +109,14 @@ def match_totals(
     task: Task, scores: np.ndarray, weights: np.ndarray, totals: np.ndarray, config: CombinationConfig
 ) -> np.ndarray:
     """Return the intercepts with which the weighted sums of the expected targets are `totals`."""
-    if not task.class_count:
-        sums = task.compute_expected_targets(scores) @ weights
-        return (totals - sums) / weights.sum() if task.has_residuals else np.log(np.where(totals > 0, totals / sums, 1))
     intercepts, unit = np.zeros(len(scores)), np.abs(weights).mean()
+    if task.has_residuals:
+        for _ in range(_MAX_FLOOR_STEPS):
+            predictions = np.maximum(scores + intercepts[:, None], np.array(task.floors)[:, None])
+            intercepts += (totals - predictions @ weights) / weights.sum()
+        return intercepts
+    if not task.class_count:
+        return np.log(np.where(totals > 0, totals / (task.compute_expected_targets(scores) @ weights), 1))
     for _ in range(_MAX_STEPS):
         margins = task.compute_expected_targets(scores + intercepts[:, None])
         slopes = 0.5 * (totals - margins @ weights) / unit - config.intercept_precision * intercepts

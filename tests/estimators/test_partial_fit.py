@@ -314,7 +314,8 @@ def test_sequence_of_updates_has_the_error_of_a_fit_on_all_rows_and_calibrated_i
         X = np.column_stack([rng.uniform(-3, 3, (row_count, 2)), np.full(row_count, period) * has_drift])
         return X, np.sin(2 * X[:, 0]) + (1 + X[:, 2] / 20) * X[:, 1] + rng.normal(0, 0.3 + X[:, 2] / 100)
 
-    batches = [make_period(30 if period else 1400, period, 0) for period in range(7)]
+    batch_rows = 500 if has_drift else 30  # fewer rows could not measure a new coverage to 0.03
+    batches = [make_period(batch_rows if period else 1400, period, 0) for period in range(7)]
     model, (X_test, y_test) = StreamSVR(work_dir=tmp_path), make_period(4000, 6, 1)
     for batch in batches:
         model.partial_fit(*batch)

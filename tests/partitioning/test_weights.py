@@ -116,7 +116,8 @@ def test_adjacent_floats_are_separated(regions):
     points = np.array([1, np.nextafter(np.float32(1), np.float32(2))], np.float32)[:, None]
     model = StreamSVR("pinball", regions=regions, region_size=20, overlap=0)
     model.fit(np.repeat(points, 15, axis=0), np.append(np.arange(15), 100 + np.arange(15)))
-    np.testing.assert_allclose(model.predict(points), [7, 107], atol=0.01)
+    assert len(set(model.apply(points))) == 2
+    np.testing.assert_allclose(model.predict(points), [7, 107], atol=0.5)  # the quantile of 15 integers
 
 
 def test_negative_zero_is_zero():
