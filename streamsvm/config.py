@@ -75,6 +75,10 @@ class BoostingConfig:
     l2_penalty_rows: float = 10.0
     min_leaf_rows: float = 3.0
     added_variance: float = 0.4  # of a gradient sum, by the sampling of the rows that choose the splits
+    # The first trees take only significant splits, so that strong effects are fitted before noise stops the boosting.
+    min_split_gain: float = 16.0  # in units of one split's gain by chance
+    pruned_rounds: int = 40  # over which that minimum falls to 0
+    tree_cost: float = 0.05  # in nats: a few held-out rows are often separable, and would reward every further tree
     early_stopping_rounds: int = 12  # or a quarter of the rounds so far, if that is more
 
 
@@ -128,7 +132,7 @@ class MetricConfig:
     scale_rate: float = 0.2  # Adam's steps, for the logarithms of the scales, the ridge and the smoothing
     gain_power: float = 0.5  # a feature's first scale follows its gain in the trees, which is a squared effect
     kernel_rate: float = 0.3
-    max_precise_loss: float = 1e-3  # of the target's variance: float32 limits a lower one, so it is searched in float64
+    max_precise_loss: float = 3e-3  # of the target's variance: float32 limits a lower one, so it is searched in float64
     min_round_gain: float = 0.06  # after a round that gains this much, one more is added
     max_added_rounds: int = 6
     warp_rate: float = 0.06

@@ -66,8 +66,8 @@ def fit_boosted_trees(
     booster, trees, gains = _Booster(sample, task, config, plan, is_held_out, scores, rng), list[_Tree](), [0.0]
     best_count = round_count or 0
     while len(trees) < (plan.max_rounds if round_count is None else round_count):
-        trees.append(booster.add_tree())
-        gains.append(gains[-1] + trees[-1].gain)
+        trees.append(booster.add_tree(max(1 - len(trees) / config.pruned_rounds, 0.0) * config.min_split_gain))
+        gains.append(gains[-1] + trees[-1].gain - config.tree_cost * bool(task.class_count))
         if round_count is None and gains[-1] > gains[best_count]:
             best_count = len(trees)
         if len(trees) >= best_count + max(config.early_stopping_rounds, best_count // 4):
@@ -169,8 +169,8 @@ class _Booster:
         )
         return indices
 
-    def add_tree(self) -> _Tree:
-        """Grow a tree and add it to the scores."""
+    def add_tree(self, min_gain: float) -> _Tree:
+        """Grow a tree and add it to the scores. `min_gain` is relative to a split's gain by chance."""
         sample, config, plan, rows, loss = self._sample, self._config, self._plan, self.rows, self._task.loss
         raise_if_cancelled()
         total_squares, total_hessian = measure_rows(
@@ -191,6 +191,7 @@ class _Booster:
             self._is_candidate[offset % (_CANDIDATE_POOL_NODES - 2 * plan.leaf_count) :],
             config.l2_penalty_rows * row_hessian,
             (config.l2_penalty_rows if loss.is_robust else config.min_leaf_rows) * row_hessian,
+            min_gain * total_squares / (self._training_count * row_hessian * len(rows.scores)),
         )
         nodes = np.zeros(2 * plan.leaf_count - 1, TREE_NODE)
         leaf_count = grow_boosted_tree(tree, self._buffers, nodes)

@@ -41,6 +41,7 @@ class TreeInput(NamedTuple):
     is_candidate: np.ndarray  # (nodes, features): whether a node may split on a feature
     l2_penalty: float
     min_hessian: float
+    min_gain: float
 
 
 class TreeBuffers(NamedTuple):
@@ -181,7 +182,7 @@ def grow_boosted_tree(tree: TreeInput, buffers: TreeBuffers, nodes: np.ndarray) 
             if leaves[index].gain > leaves[best].gain:
                 best = index
         left, right = leaves[best], leaves[count]
-        if left.gain <= 0:
+        if left.gain <= tree.min_gain:
             break
         node, split = nodes[left.node], buffers.splits[count]
         node.feature, node.threshold, node.child = left.feature, left.bin, 2 * count - 1

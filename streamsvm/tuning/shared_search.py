@@ -179,6 +179,7 @@ def search_hyperparameters(validator: Validator, row_count: int, thread_count: i
             )
             smooth_search = _search_smooth_kernel(straight, shapes[0], start)
             smooth_shape = straight.search_shapes(smooth_search, shapes)
+            search.config = replace(search.config, min_score=0.0)  # the smoother model needs no significant gain
             if is_straight := search.try_candidate(smooth_search.best):
                 search, shape = smooth_search, smooth_shape
         if not is_trained and not is_straight and shape != shapes[0]:
