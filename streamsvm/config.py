@@ -145,6 +145,7 @@ class MetricConfig:
     low_noise: float = 0.1  # below this unexplained fraction of the variance, those two shrink with it
     validation_anchors: float = 30.0  # with fewer, some folds are reserved for validating the metric
     reserved_fraction: float = 0.4
+    min_reserved_rows: int = 40  # fewer could give no interval
     max_rank: int = 64
     max_responses: int = 16  # more outputs are projected onto random directions
     resolved_rows: int = 32  # the second start scales a feature until this many rows share a kernel width

@@ -65,7 +65,8 @@ class MetricTraining:
         anchor_count = np.count_nonzero(np.isin(sample.folds, folds))
         if scheme.has_holdout or anchor_count >= config.validation_anchors * len(self._encoder.columns):
             return ()
-        if min(len(np.unique(sample.folds)), scheme.fold_count) < FOLD_COUNT:  # the others might be a single fold
+        has_all_folds = len(np.unique(sample.folds)) == FOLD_COUNT  # or else the others might be a single fold
+        if not has_all_folds or config.reserved_fraction * anchor_count < config.min_reserved_rows:
             return ()
         return tuple(folds[len(folds) - round(config.reserved_fraction * len(folds)) :])
 

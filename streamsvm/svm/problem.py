@@ -89,7 +89,11 @@ class RegionSolver:
         """Solve to `tol`, or approximately to `search_gap`."""
         features = self.layout.get_features(rows)
         if rows[:, WEIGHT].min() <= 0:
-            rows = cancel_negative_weights(rows, self.project_features(features), self.layout)
+            remaining_rows = cancel_negative_weights(rows, self.project_features(features), self.layout)
+            if not len(remaining_rows):
+                outputs = np.arange(self.task.output_count)
+                return RegionFit(make_constant_expansion(outputs, np.zeros(len(outputs)), 0.0))
+            rows = remaining_rows
             features = self.layout.get_features(rows)
         weights = rows[:, WEIGHT].astype(np.float64)
         targets = self._prepare_targets(rows, weights, hyperparameters.offset_fraction)

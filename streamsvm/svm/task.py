@@ -33,6 +33,11 @@ class Task:
         """Whether the loss depends on the target only through its difference from the score."""
         return not self.class_count and not self.loss.link.is_multiplicative
 
+    def compute_predictions(self, scores: np.ndarray) -> np.ndarray:
+        """Return the expected targets, raised to their floors."""
+        expected = self.compute_expected_targets(scores)
+        return np.maximum(expected, np.array(self.floors)[:, None]) if self.has_residuals else expected
+
     def make_link_loss(self, residuals: np.ndarray | None = None) -> LinkLoss:
         """A robust loss follows the size of `residuals`, or else that of the target."""
         levels = np.full(self.output_count, self.levels if self.loss.has_level else 0.5, np.float32)

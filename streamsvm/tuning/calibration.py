@@ -35,8 +35,10 @@ def validate_model(
     ):
         return Validation(calibration, intervals, NO_LOSSES)
     if is_calibrated:
-        has_base_model = validator.base_models is not None
-        calibration = fit_combination(held_out, tuning.hyperparameters.offset_fraction, has_base_model, task, config)
+        has_base_model, has_groups = validator.base_models is not None, encoding.targets.scheme.has_groups
+        calibration = fit_combination(
+            held_out, tuning.hyperparameters.offset_fraction, has_base_model, has_groups, task, config
+        )
     rows, scores, is_near, scales = (
         held_out.rows,
         combine_scores(calibration, held_out),

@@ -33,7 +33,12 @@ def combine_scores(calibration: Calibration, scores: OutOfFoldScores) -> np.ndar
 
 
 def fit_combination(
-    scores: OutOfFoldScores, offset_fraction: float, has_base_model: bool, task: Task, config: FitConfig
+    scores: OutOfFoldScores,
+    offset_fraction: float,
+    has_base_model: bool,
+    has_groups: bool,
+    task: Task,
+    config: FitConfig,
 ) -> Calibration:
     """Where the regions gain too little to repay their work, the base models predict alone."""
     combination = _fit_near_stack(scores, has_base_model, task, config)._replace(offset_fraction=offset_fraction)
@@ -74,7 +79,13 @@ def fit_combination(
         config.search, work_penalty=config.search.min_region_gain, min_score=config.search.min_region_score
     )
     is_kept = combination.uses_regions and (config.requires_regions or is_improvement(losses, base_losses, 2.0, search))
+    if has_groups and not config.requires_regions:  # a group's rows gain together, so only folds are independent
+        is_kept &= is_improvement(*(_sum_folds(one, scores.rows.folds) for one in (losses, base_losses)), 1.0, search)
     return combined if is_kept else base_alone
+
+
+def _sum_folds(losses: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    return np.bincount(folds, losses)[np.unique(folds)]
 
 
 def _fit_near_stack(scores: OutOfFoldScores, has_base_model: bool, task: Task, config: FitConfig) -> Combination:
@@ -99,7 +110,7 @@ def _fit_near_stack(scores: OutOfFoldScores, has_base_model: bool, task: Task, c
     if task.loss.estimates_mean:
         # The base model has seen more rows, so its totals are the better reference as far as it agrees with these.
         near, targets = stacker.compute_scores(stack), task.expand_targets(y)
-        expected, reference = task.compute_expected_targets(near), task.compute_expected_targets(base)
+        expected, reference = task.compute_predictions(near), task.compute_predictions(base)
         noise, disagreement = (np.square(array - expected) @ np.square(weights) for array in (targets, reference))
         fraction = has_base_model * noise / (noise + disagreement + 1e-300)
         totals = (1 - fraction) * (targets @ weights) + fraction * (reference @ weights)

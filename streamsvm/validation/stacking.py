@@ -112,8 +112,7 @@ def match_totals(
     intercepts, unit = np.zeros(len(scores)), np.abs(weights).mean()
     if task.has_residuals:
         for _ in range(_MAX_FLOOR_STEPS):
-            predictions = np.maximum(scores + intercepts[:, None], np.array(task.floors)[:, None])
-            intercepts += (totals - predictions @ weights) / weights.sum()
+            intercepts += (totals - task.compute_predictions(scores + intercepts[:, None]) @ weights) / weights.sum()
         return intercepts
     if not task.class_count:
         return np.log(np.where(totals > 0, totals / (task.compute_expected_targets(scores) @ weights), 1))

@@ -50,7 +50,7 @@ def test_tree_has_the_leaves_of_an_exhaustive_best_first_search(output_count):
     arrays = bins, bins.T.copy(), derivatives, channels, rows.copy(), features, offsets, np.zeros(4, int), is_candidate
     buffers = allocate_tree_buffers(leaf_count, 4 * BIN_COUNT, len(channels), len(rows))
     nodes = np.zeros(2 * leaf_count - 1, TREE_NODE)
-    assert grow_boosted_tree(TreeInput(*arrays, L2_PENALTY, MIN_HESSIAN), buffers, nodes) == leaf_count
+    assert grow_boosted_tree(TreeInput(*arrays, L2_PENALTY, MIN_HESSIAN, 0.0), buffers, nodes) == leaf_count
     tree = make_tree_model(nodes, np.zeros(1), np.arange(leaf_count, dtype=np.float32)[:, None])
     leaves = np.array([traverse_trees(tree, point)[0] for point in bins])
     actual = [rows[leaves[rows] == leaf] for leaf in range(leaf_count)]

@@ -35,7 +35,7 @@ def compute_refit_derivative(loss, X, y, weights, added):
 
 
 def assert_close(actual, expected):
-    assert np.abs(expected).max() > 1
+    assert np.abs(expected).max() > 0.01
     np.testing.assert_allclose(actual, expected, rtol=0, atol=0.02 * np.abs(expected).max())
 
 

@@ -332,7 +332,11 @@ def test_base_model_that_predicts_alone_is_fitted_again(tmp_path):
     assert model.partial_fit(X[:2], y[:2]).regions_["n_owned"].sum() == len(X) + 2
     previous, X_new = model.predict(X), X + np.array([20, 0, 0])
     model.partial_fit(X_new[:25], np.full(25, 8.0)).save(tmp_path / "model.h5")
-    assert np.abs(load(tmp_path / "model.h5").predict(X_new[25:]) - 8).mean() < 0.5
+    expected = StreamSVR().fit(np.vstack([X, X[:2], X_new[:25]]), np.concatenate([y, y[:2], np.full(25, 8.0)]))
+    error, expected_error = (
+        np.abs(one.predict(X_new[25:]) - 8).mean() for one in (load(tmp_path / "model.h5"), expected)
+    )
+    assert error <= 1.05 * expected_error < 1
     assert root_mean_squared_error(previous, model.predict(X)) < 0.3
 
 

@@ -152,7 +152,7 @@ def test_inspection_refers_to_columns_and_coordinates(classifier, tmp_path):
     assert importances.sum() == pytest.approx(1)
     assert not importances[X_TRAIN.sum(axis=0) == 0].any()
     assert X_TRAIN[:, [importances.argmax()]].nnz > 100
-    assert "linear_score(0)" in classifier.describe_region(0)
+    assert "linear_score(0)" in StreamSVC(region_size=100, **OPTIONS).fit(X_TRAIN, Y_TRAIN).describe_region(0)
     diagnostics.write_report(classifier, tmp_path / "report.html", X_TEST, Y_TEST)
     assert "12,000" in (tmp_path / "report.html").read_text()
 

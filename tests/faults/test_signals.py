@@ -31,7 +31,7 @@ from streamsvm.execution.backend import Backend
 from streamsvm.training import region_stage
 
 FAILING_REGION = 3
-STOP_TIMEOUT_SECONDS = 10  # against a hang: benchmarks/kills.py times the stop
+STOP_TIMEOUT_SECONDS = 10  # against a hang
 
 KILL_AFTER_STAGES_SCRIPT = """
 from streamsvm.execution.journal import Journal

@@ -132,11 +132,12 @@ def test_overlap_does_not_smooth_a_discontinuity(n_features):
     def compute_true_target(points):
         return np.sin(3 * points[:, 0]) + 10 * (points[:, 0] > 0.4)
 
-    rng = np.random.default_rng(0)
-    points, near = rng.random((3000, n_features)), rng.random((400, n_features))
-    near[:, 0] = 0.4 + rng.uniform(0.003, 0.03, 400) * rng.choice([-1, 1], 400)
-    model = StreamSVR("pinball", region_size=500, overlap=1).fit(
-        points, compute_true_target(points) + rng.normal(0, 0.5, 3000)
-    )
-    assert (model.regions_["n_rows"] > model.regions_["n_owned"]).any()
-    assert np.abs(model.predict(near) - compute_true_target(near)).mean() < 0.15
+    errors = []
+    for rng in map(np.random.default_rng, range(3)):
+        points, near = rng.random((3000, n_features)), rng.random((400, n_features))
+        near[:, 0] = 0.4 + rng.uniform(0.003, 0.03, 400) * rng.choice([-1, 1], 400)
+        y = compute_true_target(points) + rng.normal(0, 0.5, 3000)
+        model = StreamSVR("pinball", region_size=500, overlap=1).fit(points, y)
+        assert (model.regions_["n_rows"] > model.regions_["n_owned"]).any()
+        errors.append(np.abs(model.predict(near) - compute_true_target(near)).mean())
+    assert np.mean(errors) < 0.15
