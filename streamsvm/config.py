@@ -108,7 +108,7 @@ class BaseModelConfig:
     min_members: int = 2
     member_work: float = 3e8  # further members are added within this work, as averaging helps small and noisy data
     max_linear_features: int = 512
-    linear_extrapolation: float = 3.0  # the linear term continues for this many training ranges on each side
+    linear_extrapolation: float = 3.0  # the linear term continues for this many central ranges on each side
     block_count: int = 10  # of consecutive rows: a far member holds out the first or the last
     min_autocorrelation: float = 0.1  # of the residuals along an order, for a far model to be fitted
     cluster_resolution: float = 4.0  # cells for each standard deviation, within which rows are near-duplicates

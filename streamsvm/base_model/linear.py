@@ -3,7 +3,7 @@
 import numpy as np
 
 from streamsvm._utils.compiled import compile_strict
-from streamsvm.base_model.sampling import BinnedSample
+from streamsvm.base_model.sampling import BinnedSample, Binning
 from streamsvm.config import BaseModelConfig
 from streamsvm.model.base_model import BaseModel, make_constant_base_model
 from streamsvm.svm.task import Task
@@ -40,11 +40,17 @@ def fit_linear_term(
     if not coefficients.any():
         return model, scores, np.inf
     _add_bin_values(rows.bins_by_feature, means * coefficients[:, None].astype(np.float32), scores[0])
-    extension = config.linear_extrapolation * np.diff(bounds) * np.array([-1, 1], np.float32)
-    model = BaseModel(
-        model.nodes, model.roots, model.values, coefficients.astype(np.float32)[:, None], bounds + extension
-    )
+    bounds = _compute_bounds(sample.binning, config.linear_extrapolation)
+    model = BaseModel(model.nodes, model.roots, model.values, coefficients.astype(np.float32)[:, None], bounds)
     return model, scores, float(penalty or np.inf)
+
+
+def _compute_bounds(binning: Binning, extrapolation: float) -> np.ndarray:
+    """Extend the outer bins' means by the spread of the central half of the bins, which a long tail does not raise."""
+    last_bins = binning.bin_counts - 1
+    bins = np.column_stack([0 * last_bins, last_bins // 4, last_bins - last_bins // 4, last_bins])
+    lowest, low, high, highest = np.take_along_axis(binning.means, bins, axis=1).T
+    return np.column_stack([lowest - extrapolation * (high - low), highest + extrapolation * (high - low)])
 
 
 def _fit_coefficients(

@@ -80,7 +80,8 @@ def fit_combination(
     )
     is_kept = combination.uses_regions and (config.requires_regions or is_improvement(losses, base_losses, 2.0, search))
     if has_groups and not config.requires_regions:  # a group's rows gain together, so only folds are independent
-        is_kept &= is_improvement(*(_sum_folds(one, scores.rows.folds) for one in (losses, base_losses)), 1.0, search)
+        fold_losses, fold_base_losses = (_sum_folds(one, scores.rows.folds) for one in (losses, base_losses))
+        is_kept &= is_improvement(fold_losses, fold_base_losses, 1.0, search)
     return combined if is_kept else base_alone
 
 

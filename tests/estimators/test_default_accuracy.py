@@ -350,6 +350,12 @@ def test_flags_that_vary_in_one_training_row_do_not_decide_the_predictions(rng):
     assert np.median(errors) < 0.1 and errors.max() < np.ptp(y)
 
 
+def test_long_tail_of_a_feature_is_not_extrapolated(rng):
+    X = np.exp(2 * (latent := rng.normal(size=(1000, 1))))
+    model = fit_regressor(X, np.tanh(latent[:, 0]) + rng.normal(0, 0.1, len(X)))
+    assert np.abs(model.predict(X.max() * np.array([[1], [2], [4]]))).max() < 1.5
+
+
 def test_linear_kernel_extrapolates(rng):
     X, X_test = rng.random((400, 2)), np.array([[4, 0.5], [0.5, -9]])
     model = StreamSVR(kernel="linear").fit(X, X @ [3, -1] + rng.normal(0, 0.05, len(X)))
