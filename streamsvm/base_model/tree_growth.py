@@ -141,7 +141,8 @@ def _find_split(tree: TreeInput, buffers: TreeBuffers, leaf: Any) -> None:
             for position in range(np.int64(offsets[k]), np.int64(offsets[k + 1]) * abs(sign)):
                 below, above = _compute_steps(tree, buffers.histograms[leaf.slot], position, leaf)
                 gains[position] *= sign * (above - below) > 0
-            for index in range(offsets[k], offsets[k + 1]):
+            # No row is above the last bin, though the rounding errors of large sums can suggest a gain there.
+            for index in range(offsets[k], offsets[k + 1] - u64(1)):
                 bits = max(bits, gains[index])
             if np.int32(bits).view(f32) > leaf.gain:
                 leaf.gain, best = np.int32(bits).view(f32), k

@@ -86,6 +86,18 @@ def bin_rows(points, y):
     return join_binned_rows([rows], binning, np.zeros(points.shape[1], np.int64))
 
 
+def test_rounding_errors_of_large_sums_give_no_split_above_all_rows():
+    rng, row_count, leaf_count = np.random.default_rng(0), 400_000, 64
+    bins = rng.integers([BIN_COUNT, 2], size=(row_count, 2), dtype=np.uint8)
+    derivatives, rows = np.full((row_count, 2), [1.1, 0.7], np.float32), np.arange(row_count, dtype=np.uint32)
+    features, offsets = np.arange(2, dtype=np.uint64), np.array([0, BIN_COUNT, BIN_COUNT + 2], np.uint64)
+    is_candidate, nodes = np.ones((2 * leaf_count, 2), bool), np.zeros(2 * leaf_count - 1, TREE_NODE)
+    arrays = bins, bins.T.copy(), derivatives, (0, 0), rows, features, offsets, np.zeros(2, int), is_candidate
+    buffers = allocate_tree_buffers(leaf_count, BIN_COUNT + 2, 2, row_count)
+    splits = buffers.splits[1 : grow_boosted_tree(TreeInput(*arrays, L2_PENALTY, MIN_HESSIAN, 0.0), buffers, nodes)]
+    assert (splits["bin"] < bins.max(axis=0)[splits["feature"]]).all()
+
+
 def make_step_data():
     rng = np.random.default_rng(0)
     points = rng.normal(size=(2000, 3)).round(1).astype(np.float32)
